@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from .errors import DataError
-from .matching import match_files
+from .matching import is_absolute, match_files
 from birdnb.core.tables import (
     BLANKS,
     cell_error,
@@ -57,7 +57,7 @@ LABEL += ("class", "category", "common name", "scientific name")
 START = ("start", "start (s)", "start time", "start time (s)", "begin time (s)", "time start", "onset", "onset (s)")
 END = ("end", "end (s)", "end time", "end time (s)", "time end", "offset", "offset (s)", "stop")
 ROW_ID = ("row id", "filename seconds")
-EXPECT = ("filename", "labels", *FILE, *LABEL, *START, *END, *ROW_ID)
+EXPECT = ("filename", "labels", "row_id", "start", *FILE, *LABEL, *START, *END, *ROW_ID)
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 
 # %% ../../nbs/core/annotations.ipynb #0c176f69
@@ -124,6 +124,9 @@ def _timed_spans(table: pd.DataFrame, name: str) -> pd.DataFrame:
         raise DataError(f"{table.attrs['path']}, line {line} {times}.")
     column = find_column(table, FILE)
     if _is_raven(table) and column:
+        bare = find_column(table, ["begin file"])
+        if bare and not all(map(is_absolute, table[column])):  # some programs leave a placeholder for the folder
+            column = bare
         if offset := find_column(table, ["file offset (s)"]):
             within = parse_times(table, offset)
             start, end = within, within + (end - start)
