@@ -42,10 +42,10 @@ class Tally:
         if loss not in self.losses:
             self.losses.append(loss)
 
-    def expect(self, promised_s: float) -> None:
+    def expect(self, promised_s: float, *, slack_s: float = SLACK_S) -> None:
         """Record a loss if the header promised more than was decoded."""
-        if promised_s > self.seconds + SLACK_S:
-            self.note(f"only {self.seconds:.1f} s of {promised_s:.1f} s could be read")
+        if promised_s > self.seconds + slack_s:
+            self.note(f"only {self.seconds:.2f} s of {promised_s:.2f} s could be read")
 
 
 def _piece_frames(rate: int, channels: int) -> int:
@@ -57,14 +57,17 @@ def _piece_frames(rate: int, channels: int) -> int:
 _SNDFILE_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"riff", b"FORM", b"caff", b".snd", b"fLaC", b"OggS")
 _UNKNOWN_FRAMES = 2**63 - 1
 _UNKNOWN_BYTES = (2**31 - 1, 2**32 - 1)  # what a program writes when it streams a WAV
+_SIZE_NOTES = (
+    r"(?m)^ *(?:data|SSND|riff) : (?P<promised>\d+) \(should be (?P<found>\d+)\)",
+    r"frame count (?P<found>\d+) does not match value from 'ds64' chunk of (?P<promised>\d+)",
+)
 
 
 def _lacks_its_end(log: str) -> bool:
-    sizes = re.search(r"^ *(?:data|SSND) : (\d+) \(should be (\d+)\)", log, flags=re.MULTILINE)
-    if sizes:
-        promised, found = map(int, sizes.groups())
-        return promised > found and promised not in _UNKNOWN_BYTES
-    return re.search(r"lacks an end-of-stream|without an End-Of-Stream|Junk after the last page", log) is not None
+    for pattern in _SIZE_NOTES:
+        if sizes := re.search(pattern, log):
+            return int(sizes["promised"]) > int(sizes["found"]) and int(sizes["promised"]) not in _UNKNOWN_BYTES
+    return re.search(r"lacks an end-of-stream|without an End-Of-Stream", log) is not None
 
 
 def _sndfile_pieces(sound: soundfile.SoundFile, tally: Tally) -> Iterator[Piece]:
@@ -73,8 +76,12 @@ def _sndfile_pieces(sound: soundfile.SoundFile, tally: Tally) -> Iterator[Piece]
     while len(samples := sound.read(frames, dtype=dtype, always_2d=True)):
         tally.seconds += len(samples) / sound.samplerate
         yield sound.samplerate, samples
+        if len(samples) < frames:  # after a hole in an Ogg, another read would repeat the end
+            break
     if sound.frames != _UNKNOWN_FRAMES:
         tally.expect(sound.frames / sound.samplerate)
+    if "reports a hole" in sound.extra_info:
+        tally.note("a damaged part was skipped")
     if not tally.losses and _lacks_its_end(sound.extra_info):
         tally.note(f"the file is cut short after {tally.seconds:.1f} s")
 
@@ -165,10 +172,20 @@ def _ffmpeg_pieces(path: Path, tally: Tally, *, ignore_length: bool) -> Iterator
                 tally.seconds += (len(samples) - skipped) / rate
                 yield rate, samples[skipped:]
         if not ignore_length:
-            tally.expect(_promised_s(container))
+            tally.expect(_promised_s(container), slack_s=0.01 if container.format.name == "flac" else SLACK_S)
 
-# %% ../../nbs/core/decoders.ipynb #5b936250
+# %% ../../nbs/core/decoders.ipynb #9d4a157c
 _MAX_TAG_BYTES = 1 << 20  # more than this after a WAV's stated end is taken for sound
+_MAX_OGG_PAGE_BYTES = 1 << 16
+
+
+def _is_chained_ogg(path: Path) -> bool:
+    """Tell whether the first and last pages bear different serial numbers."""
+    with path.open("rb") as file:
+        first = file.read(18)
+        file.seek(max(path.stat().st_size - _MAX_OGG_PAGE_BYTES, 0))
+        serials = re.findall(rb"OggS\0.{9}(.{4})", file.read(), flags=re.DOTALL)
+    return bool(serials) and serials[-1] != first[14:]
 
 
 def decode(path: Path, tally: Tally) -> Iterator[Piece]:
@@ -179,7 +196,8 @@ def decode(path: Path, tally: Tally) -> Iterator[Piece]:
     with path.open("rb") as file:
         magic, stated_size = file.read(4), int.from_bytes(file.read(4), "little")
     unfinished = magic == b"RIFF" and size > stated_size + _MAX_TAG_BYTES
-    if magic in _SNDFILE_MAGIC and not unfinished:
+    chained = magic == b"OggS" and _is_chained_ogg(path)
+    if magic in _SNDFILE_MAGIC and not unfinished and not chained:
         try:
             with soundfile.SoundFile(path) as sound:
                 unfinished = magic in (b"RIFF", b"RF64") and not sound.frames
