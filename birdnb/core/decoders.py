@@ -95,7 +95,7 @@ def _frame_samples(frame: "av.AudioFrame") -> NDArray[Any]:
     samples = samples.T if frame.format.is_planar else samples.reshape(frame.samples, -1)
     if samples.dtype.kind == "f":
         return samples
-    scaled = samples.astype(np.float32) / 2 ** (frame.format.bits - 1)
+    scaled: NDArray[Any] = samples.astype(np.float32) / 2 ** (frame.format.bits - 1)
     return scaled - 1 if samples.dtype.kind == "u" else scaled
 
 
