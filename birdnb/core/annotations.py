@@ -137,9 +137,10 @@ def _timed_spans(table: pd.DataFrame, name: str) -> pd.DataFrame:
 
 def _on_grid(rows: pd.DataFrame) -> bool:
     """Tell whether rows are windows of one length, laid end to end. A file's last one may be short."""
+    rows = rows[np.isfinite(rows["end"])]
     length = rows["end"] - rows["start"]
     step = length.max()
-    if not 0 < step < math.inf:
+    if not step > 0:
         return False
     last = (rows["start"] == rows.groupby("file")["start"].transform("max")) & (length > 0)
     aligned = (rows["start"] - (rows["start"] / step).round() * step).abs() < 0.01
@@ -170,7 +171,8 @@ def table_labels(table: pd.DataFrame, name: str) -> Labels:
         single = all(len(split_labels(cell)) == 1 for cell in rows["labels"])
         lists = not single or column_key(column) in ("labels", "primarylabel", "birds")
         kind = "rows" if lists and not _is_raven(table) and _on_grid(rows) else "events"
-        rows.loc[np.isinf(rows["end"]) & (rows["labels"] == ""), "end"] = rows["start"]
+    if kind == "events":
+        rows["end"] = rows["end"].mask(np.isinf(rows["end"]) & (rows["labels"] == ""), rows["start"])
     return Labels(rows, kind)
 
 
@@ -178,20 +180,26 @@ def _has_windows(table: pd.DataFrame, labels: str) -> bool:
     """Tell Kaggle's row ids from a mere row number beside a file column."""
     return find_column(table, FILE) is None or column_key(labels) == "birds"
 
-# %% ../../nbs/core/annotations.ipynb #d46d8816
-_AUDACITY = re.compile(r"\s*-?\d[\d.,]* *\t *-?\d[\d.,]* *(\t|$)")
+# %% ../../nbs/core/annotations.ipynb #46457cff
+_AUDACITY = re.compile(r'( *"?-?\d[\d.,eE+-]*"? *\t){2}')
 
 
-def _is_audacity(lines: list[str]) -> bool:
-    return bool(_AUDACITY.match(next((line for line in lines if line.strip()), "")))
+def _audacity_start(lines: list[str]) -> int | None:
+    """Return the position of the first label, if these are Audacity's. Only a title may come before it."""
+    for position, line in enumerate(lines[:100]):
+        if _AUDACITY.match(line):
+            return position
+        if line.strip().count("\t") > 1:
+            break
+    return None
 
 
-def _read_audacity(path: Path, lines: list[str]) -> pd.DataFrame:
-    rows = {
-        number: [cell.strip() for cell in [*line.split("\t"), "", ""][:3]]
-        for number, line in enumerate(lines, 1)
-        if line.strip() and not line.lstrip().startswith("\\")
-    }
+def _read_audacity(path: Path, lines: list[str], first: int) -> pd.DataFrame:
+    rows = {}
+    for number, line in enumerate(lines[first:], first + 1):
+        cells = [re.sub(r'^"(.*)"$', r"\1", cell.strip()) for cell in [*line.split("\t", 2), "", ""][:3]]
+        if any(cells) and cells[0] != "\\":
+            rows[number] = cells
     table = pd.DataFrame(list(rows.values()), index=list(rows), columns=["Begin Time (s)", "End Time (s)", "Species"])
     table.attrs = {"path": str(path), "delimiter": "\t"}
     return table
@@ -200,9 +208,14 @@ def _read_audacity(path: Path, lines: list[str]) -> pd.DataFrame:
 def read_label_table(path: Path) -> pd.DataFrame:
     """Read any label file as a table of text. Audacity's labels take the column names of Raven."""
     lines = read_lines(path)
-    if _is_audacity(lines) or (path.suffix.lower() == ".txt" and not any(map(str.strip, lines))):
-        return _read_audacity(path, lines)
-    return read_table(path, expect=EXPECT)
+    first = _audacity_start(lines)
+    if first is not None or (path.suffix.lower() == ".txt" and not any(map(str.strip, lines))):
+        table = _read_audacity(path, lines, first or 0)
+    else:
+        table = read_table(path, expect=EXPECT)
+    if len(table) and table.iat[-1, 0].casefold() in ("total", "totals", "grand total", "```"):
+        return table.iloc[:-1]  # a footer, not a recording
+    return table
 
 # %% ../../nbs/core/annotations.ipynb #8a366d19
 def label_format(path: Path) -> str:
@@ -211,7 +224,7 @@ def label_format(path: Path) -> str:
         return ""
     lines = read_lines(path)
     header = find_header(lines, EXPECT)[2]
-    if _is_audacity(lines) or _is_raven(header):
+    if _audacity_start(lines) is not None or _is_raven(header):
         return "annotation"
     has_files = find_column(header, FILE) is not None
     if not find_column(header, LABEL):

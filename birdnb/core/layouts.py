@@ -10,6 +10,7 @@ import math
 import os
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -53,16 +54,17 @@ def choose_table(folder: Path) -> Path | None:
 
 # %% ../../nbs/core/layouts.ipynb #98d76c98
 def _with_species_folders(names: list[str], labels: list[str], audio: list[str]) -> list[str]:
-    def key(folder: str, name: str) -> tuple[str, str]:
-        stem, suffix = os.path.splitext(name)  # noqa: PTH122
-        return label_key(folder.strip()), label_key(stem if suffix.lower() in AUDIO_SUFFIXES else name)
+    def stem(name: str) -> str:
+        base, dot, suffix = name.rpartition(".")
+        return (base if f"{dot}{suffix}".lower() in AUDIO_SUFFIXES else name).casefold()
 
-    homes = {key(*parts[-2:]): parts[-2] for file in audio if len(parts := file.split("/")) > 1}
+    key = cache(lambda folder: label_key(folder.strip()))
+    homes = {(key(parts[-2]), stem(parts[-1])): parts[-2] for file in audio if len(parts := file.split("/")) > 1}
     options = [
-        [] if re.search(r"[/\\]", name) else split_labels(cell) for name, cell in zip(names, labels, strict=True)
+        [] if "/" in name or "\\" in name else split_labels(cell) for name, cell in zip(names, labels, strict=True)
     ]
     found = [
-        next((homes[key(label, name)] for label in folders if key(label, name) in homes), "")
+        next(filter(None, [homes.get((key(label), stem(name))) for label in folders]), "")
         for name, folders in zip(names, options, strict=True)
     ]
     if not any(found):
@@ -88,14 +90,14 @@ def _without_annotation_folders(names: list[str], audio: list[str]) -> list[str]
 def locate(names: list[str], labels: list[str], root: Path, audio: list[str]) -> list[str]:
     """Return the file, relative to `root`, that each name means, or an empty string. `audio` lists those below it."""
     names = _with_species_folders(_without_annotation_folders(names, audio), labels, audio)
-    files = {file: file for file in audio}
+    base, files = root.as_posix(), {file: file for file in audio}
     for name in set(names).difference(files):  # perhaps outside `root`, or a link
-        path = os.path.join(root, name.replace("\\", "/"))  # noqa: PTH118
+        path = os.path.join(base, name.replace("\\", "/"))  # noqa: PTH118
         if os.path.isfile(path) and Path(path).suffix.lower() in AUDIO_SUFFIXES:  # noqa: PTH113
             files[name] = Path(os.path.relpath(path, root)).as_posix()
     if not files.keys() >= set(names):
-        spelled = {f"{root.as_posix()}/{file}": file for file in audio}
-        asked = {name: f"{root.as_posix()}/{files[name]}" if name in files else name for name in names}
+        spelled = {f"{base}/{file}": file for file in audio}
+        asked = {name: f"{base}/{files[name]}" if name in files else name for name in names}
         matches = match_files(asked.values(), spelled, whole=True)
         files = {name: spelled[matches[full]] for name, full in asked.items() if full in matches} | files
     return [files.get(name, "") for name in names]
@@ -133,12 +135,13 @@ def folder_rows(root: Path, audio: list[str], problems: list[Problem]) -> pd.Dat
     """Label each recording by its folder. What is left out is added to `problems`."""
     prefix = next((name for name in ("train_audio/", "train_short_audio/") if _inside(audio, name)), "")
     files = _inside(audio, prefix)
-    while all(file.count("/") > prefix.count("/") + 1 for file in files):
-        top = prefix + files[0].removeprefix(prefix).partition("/")[0] + "/"
-        if len(_inside(files, top)) < len(files):
+    while True:
+        nested = [parts for file in files if len(parts := file.removeprefix(prefix).split("/")) > 1]
+        if len({parts[0] for parts in nested}) != 1 or all(len(parts) == 2 for parts in nested):
             break
-        prefix = top
-    folders = {file: file.removeprefix(prefix).rpartition("/")[0].partition("/")[0] for file in files}
+        prefix += f"{nested[0][0]}/"
+    folders = dict.fromkeys(files, "")
+    folders |= {file: file[len(prefix) :].rpartition("/")[0].partition("/")[0] for file in _inside(files, prefix)}
     unlabelled = [path for path in sorted(root.iterdir()) if path.suffix.lower() == ".csv" and path.is_file()]
     for path in unlabelled:
         if label_format(path) == "unlabelled":

@@ -24,7 +24,7 @@ _ANNOTATION = re.compile(
 
 def _parts(name: str) -> Parts:
     parts = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
-    return tuple(part for part in parts if part not in ("", ".", "..")) or ("",)
+    return tuple([part for part in parts if part not in ("", ".", "..")]) or ("",)
 
 
 def is_absolute(name: str) -> bool:

@@ -9,6 +9,8 @@ __all__ = ['label_key', 'read_species_list', 'spell_labels', 'species_table', 's
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Container
+from functools import cache
 from pathlib import Path
 
 import pandas as pd
@@ -21,7 +23,7 @@ from .tables import cell_error, join_labels, need_column, parse_labels, read_tab
 # %% ../../nbs/core/species.ipynb #83d4618e
 def label_key(label: str) -> str:
     """Return what all spellings of a label share."""
-    return unicodedata.normalize("NFC", label).casefold()
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 # %% ../../nbs/core/species.ipynb #b6e817be
 _COLUMNS = ["label", "scientific_name", "common_name"]
@@ -40,7 +42,13 @@ def read_species_list(folder: Path) -> pd.DataFrame:
     rows = zip(labels, text_field(table, SCIENTIFIC), text_field(table, COMMON), strict=True)
     return pd.DataFrame([row for row in rows if row[0]], columns=_COLUMNS)
 
-# %% ../../nbs/core/species.ipynb #dc743f72
+# %% ../../nbs/core/species.ipynb #b42e3ef0
+def _is_list(key: str, classes: Container[str]) -> bool:
+    if re.search(r"[,|]", key):
+        return any(part.strip() in classes for part in re.split(r"[,|]", key))
+    return " " in key and all(part in classes for part in key.split())
+
+
 def spell_labels(cells: list[str], listed: list[str], source: Path) -> dict[str, str]:
     """Map each label in `cells` and `listed` to the spelling of its class."""
     counts = Counter(label for cell in cells for label in split_labels(cell))
@@ -49,9 +57,7 @@ def spell_labels(cells: list[str], listed: list[str], source: Path) -> dict[str,
     for key, label in classes.items():
         if key in ("file", "start", "end"):
             raise DataError(f"{source}: a class cannot be named {label!r}, as score tables use that name. Rename it.")
-        parts = re.split(r" ?[,|] ?", key) if re.search(r"[,|]", key) else key.split()
-        known = [part in classes for part in parts]
-        if len(parts) > 1 and (any if re.search(r"[,|]", key) else all)(known) and label not in listed:
+        if label not in listed and _is_list(key, classes):
             raise DataError(
                 f"{source}: {label!r} looks like several labels. Join them with ';', "
                 "or list it in a species.csv if it is one class."
@@ -68,7 +74,9 @@ def species_table(rows: pd.DataFrame, listed: pd.DataFrame) -> pd.DataFrame:
     for column in ("scientific_name", "common_name", "alias"):
         names: dict[str, str] = {}
         for table in (listed, named):
-            for label, name in zip(table["label"].tolist(), table.get(column, []), strict=False):
+            for label, name in zip(
+                table["label"].tolist(), table[column].tolist() if column in table else [], strict=False
+            ):
                 names[label] = names.get(label) or name
         species[column] = [names.get(label, "") for label in order]
     return species
@@ -80,9 +88,13 @@ def secondary_classes(rows: pd.DataFrame, species: pd.DataFrame) -> list[str]:
     for label, scientific, common, alias in species.itertuples(index=False):
         classes |= {label_key(name): label for name in (scientific, common, f"{scientific}_{common}", alias)}
     classes |= {label_key(label): label for label in species["label"]}
-    cells = []
-    for own, cell in zip(rows["labels"].tolist(), rows["secondary"].tolist(), strict=True):
+
+    @cache
+    def as_classes(cell: str) -> list[str]:
         keys = map(label_key, split_labels(cell))
-        found = (classes.get(key) or classes.get(key.partition("_")[0] if " " in key else key, "") for key in keys)
-        cells.append(join_labels(label for label in found if label not in split_labels(own)))
-    return cells
+        return [classes.get(key) or classes.get(key.partition("_")[0] if " " in key else key, "") for key in keys]
+
+    return [
+        join_labels(label for label in as_classes(cell) if label not in own.split(";")) if cell else ""
+        for own, cell in zip(rows["labels"].tolist(), rows["secondary"].tolist(), strict=True)
+    ]
