@@ -149,3 +149,8 @@ def test_formulas_are_written_as_text(tmp_path):
     write_csv(table, tmp_path / "out.csv")
     assert (tmp_path / "out.csv").read_text() == "file,'@x,n\n'=A1,'+y,-1\n,z,2\n"
     assert table["file"][0] == "=A1"
+
+
+def test_a_carriage_return_starts_no_new_row(tmp_path):
+    write_csv(pd.DataFrame({"file": ["a\r=1"]}), tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_bytes() == b'file\n"a\n=1"\n'

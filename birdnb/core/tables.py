@@ -42,7 +42,8 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
     """Write a table atomically, without its index, keeping its text cells as text."""
 
     def safe(value: object) -> object:
-        return spreadsheet_safe(value) if isinstance(value, str) else value
+        # `csv` would not quote a lone carriage return, which would then start a new row.
+        return spreadsheet_safe(re.sub(r"\r\n?", "\n", value)) if isinstance(value, str) else value
 
     escaped = table.rename(columns=safe)
     for position, dtype in enumerate(table.dtypes):
