@@ -192,7 +192,8 @@ def widen(aligned: Aligned, classes: Sequence[str]) -> tuple[np.ndarray, np.ndar
     columns = pd.Index(aligned.classes).get_indexer(pd.Index(classes))
 
     def take(array: np.ndarray, fill: int) -> np.ndarray:
-        return np.pad(array, ((0, 0), (0, 1)), constant_values=fill).take(columns, axis=1)
+        padded = np.pad(array, ((0, 0), (0, 1)), constant_values=fill)  # a new class takes this last column
+        return np.asarray(padded.take(columns, axis=1))
 
     return take(aligned.truth, 0), take(aligned.known, 1), take(aligned.scores, 0)
 

@@ -58,7 +58,7 @@ def _located(recordings: "pd.DataFrame") -> dict[str, np.ndarray]:
     values = recordings[["latitude", "longitude", "month"]].to_numpy(dtype=float, na_value=np.nan)
     valid = (np.abs(values[:, :2]) <= [90, 180]).all(axis=1) & values[:, :2].any(axis=1)
     rows: dict[str, list[int]] = {}
-    for row, labels in zip(np.flatnonzero(valid), recordings["labels"][valid], strict=True):
+    for row, labels in zip(np.flatnonzero(valid).tolist(), recordings["labels"][valid], strict=True):
         for label in filter(None, labels.split(";")):
             rows.setdefault(label, []).append(row)
     return {label: values[rows[label]] for label in sorted(rows)}

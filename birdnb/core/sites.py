@@ -35,8 +35,8 @@ class Place:
             raise SettingError(f"A month must be from 1 to 12, not {self.month}.")
 
 # %% ../../nbs/core/sites.ipynb #89b0c16d
-_DATE_FORMATS = ("%Y %m %d", "%Y %m", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y")
-_DATE_FORMATS += ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%b %Y", "%B %Y")
+_IN_DIGITS = ("%Y %m %d", "%Y %m", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y")
+_IN_WORDS = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%b %Y", "%B %Y")
 
 
 def parse_month(date: str) -> int:
@@ -44,7 +44,7 @@ def parse_month(date: str) -> int:
     day = re.sub(r"[T ]\d\d?:\d\d.*", "", date.strip())
     words = " ".join(re.findall(r"\w+", re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", day)))
     months = set()
-    for pattern in _DATE_FORMATS:
+    for pattern in _IN_DIGITS + _IN_WORDS:
         with suppress(ValueError):
             months.add(datetime.strptime(words, pattern).month)
     if len(months) != 1:
@@ -87,7 +87,7 @@ class Sites:
     def place(self, file: str) -> Place | None:
         """Return where and when a recording was made, or None if the table does not say."""
         namesakes = self.by_file.get(_stem(file), {})
-        found = {name: namesakes[name] for name in match_files(namesakes, [file], whole=len(namesakes) > 1)}
+        found = {name: namesakes[name] for name in match_files(namesakes, [file], whole=True)}
         found = found or {name: self.by_site[name] for name in self._site_names(file)}
         if len(set(found.values())) > 1:
             raise DataError(f"{file} fits {' and '.join(found)} in the site table. Give it a row with a file column.")

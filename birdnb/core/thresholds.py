@@ -92,7 +92,7 @@ def threshold_sweep(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | N
         "birds_per_row": counts / max(len(truth), 1),
         "row_f1": f1,
         "precision": np.where(counts == 0, 1.0, hits / np.maximum(counts, 1)),
-        "recall": hits / max(np.count_nonzero(_mask(truth, scores, known)[0]), 1),
+        "recall": hits / max(int(_mask(truth, scores, known)[0].sum()), 1),
     }
     shown = np.union1d(np.linspace(0, len(counts) - 1, 200).astype(int), [f1.argmax()])[::-1]
     return {name: values[shown] for name, values in columns.items()}

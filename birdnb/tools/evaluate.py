@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['MAX_GRID_WINDOWS', 'TITLES', 'evaluate', 'format_results']
 
-# %% ../../nbs/tools/evaluate.ipynb #0e73ea18
+# %% ../../nbs/tools/evaluate.ipynb #16a7e84e
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -85,6 +86,8 @@ def _grid(events: pd.DataFrame, detections: pd.DataFrame) -> pd.DataFrame:
     lengths = (detections["end"] - detections["start"]).round(2)
     usual = lengths[lengths.between(1, 60)].mode()
     step = float(usual.iloc[0]) if len(usual) else 5.0
+    if not np.allclose(detections["start"], (detections["start"] / step).round() * step, rtol=0, atol=1e-3):
+        step = 5.0
     spans = pd.concat([events[KEYS], detections[KEYS]])
     last = spans["end"].where(np.isfinite(spans["end"]), spans["start"])
     counts = np.ceil(last.groupby(spans["file"].to_numpy()).max() / step).clip(lower=1)
@@ -92,6 +95,13 @@ def _grid(events: pd.DataFrame, detections: pd.DataFrame) -> pd.DataFrame:
         raise DataError(f"These times span more than {MAX_GRID_WINDOWS:,} windows. Check that they are in seconds.")
     starts = np.concatenate([np.arange(count) * step for count in counts])
     return pd.DataFrame({"file": counts.index.repeat(counts.astype(int)), "start": starts, "end": starts + step})
+
+
+def _overlaps(calls: np.ndarray, grid: np.ndarray) -> list[np.ndarray]:
+    """Return, for each start and end in `calls` (calls, 2), the positions that it overlaps in one file's `grid`."""
+    first = np.searchsorted(grid[:, 0], calls[:, 0] + 1e-6) - 1
+    stop = np.searchsorted(grid[:, 0], calls[:, 1] - 1e-6)
+    return [np.arange(low, max(high, low + 1)) for low, high in zip(first, stop, strict=True)]
 
 # %% ../../nbs/tools/evaluate.ipynb #25c18f4b
 def _detections(table: pd.DataFrame, score: str | None, labels: Labels) -> pd.DataFrame:
@@ -105,18 +115,28 @@ def _detections(table: pd.DataFrame, score: str | None, labels: Labels) -> pd.Da
     found = pd.DataFrame({"file": list(pairs), "path": list(pairs.values())}, dtype=object).merge(
         found.rename(columns={"file": "path"}).astype({"path": object})
     )
-    rows = _grid(labels.table, found) if labels.kind == "events" else labels.table
+    rows, match = (_grid(labels.table, found), _overlaps) if labels.kind == "events" else (labels.table, match_spans)
     classes = _species(pd.concat([found["labels"], labels.table["labels"]]))
     columns, scores = {name: column for column, name in enumerate(classes)}, np.zeros((len(rows), len(classes)))
     files, times = rows["file"].to_numpy(), rows[["start", "end"]].to_numpy(dtype=float)
     by_file = {files[positions[0]]: positions for positions in rows_by_file(files)}
     for file, calls in found.groupby("file"):
         own = by_file[file]
-        matches = match_spans(calls[["start", "end"]].to_numpy(dtype=float), times[own])
+        matches = match(calls[["start", "end"]].to_numpy(dtype=float), times[own])
         for matched, cell, value in zip(matches, calls["labels"], calls["score"], strict=True):
             for label in split_labels(cell):
                 np.maximum.at(scores, (own[matched], columns[label]), value)
     return _score_table(rows, scores, classes)
+
+# %% ../../nbs/tools/evaluate.ipynb #e4e08af1
+def _check_spelling(predicted: list[str], labelled: list[str]) -> None:
+    def fold(name: str) -> str:
+        return unicodedata.normalize("NFKC", name).casefold().strip(" .")
+
+    spellings = {fold(name): name for name in labelled}
+    for name in sorted(set(predicted) - set(labelled)):
+        if twin := spellings.get(fold(name)):
+            raise DataError(f"The predictions have {name!a} where the labels have {twin!a}. Spell them alike.")
 
 # %% ../../nbs/tools/evaluate.ipynb #5dbc7ddc
 def _read_predictions(path: Path, labels: Labels) -> tuple[pd.DataFrame, bool]:
@@ -143,6 +163,7 @@ def evaluate(predictions: Path, labels: Path, *, threshold: float = 0.5) -> dict
     answers = read_labels(labels)
     table, ranks = _read_predictions(predictions, answers)
     try:
+        _check_spelling(list(table.columns[len(KEYS) :]), _species(answers.table["labels"]))
         aligned = align(table, answers)
     except DataError as error:
         raise DataError(f"{predictions} does not fit {labels}. {error}") from None
