@@ -87,12 +87,13 @@ def threshold_sweep(truth: np.ndarray, scores: np.ndarray, known: np.ndarray | N
     curve = f1_curve(truth, scores, known)
     thresholds, counts, f1 = curve.trace()
     hits = np.cumsum(np.append(0, curve.hits))[counts]
+    positives = max(int(_mask(truth, scores, known)[0].sum()), 1)
     columns = {
         "threshold": thresholds,
         "birds_per_row": counts / max(len(truth), 1),
         "row_f1": f1,
         "precision": np.where(counts == 0, 1.0, hits / np.maximum(counts, 1)),
-        "recall": hits / max(int(_mask(truth, scores, known)[0].sum()), 1),
+        "recall": hits / positives,
     }
     shown = np.union1d(np.linspace(0, len(counts) - 1, 200).astype(int), [f1.argmax()])[::-1]
     return {name: values[shown] for name, values in columns.items()}
