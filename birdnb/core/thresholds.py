@@ -121,7 +121,7 @@ def relative_threshold(scores: np.ndarray, *, kind: str, value: float) -> float:
 def relative_value(scores: np.ndarray, *, kind: str, threshold: float) -> float:
     """Return the "quantile" or "birds_per_row" that a threshold amounts to, so that it can be carried to new scores."""
     _check(kind, None, KINDS[2:])
-    count = max(np.count_nonzero(scores >= np.float64(threshold)), 0.25)  # a value of 0 would mean "fit it"
+    count = float(np.sum(scores >= np.float64(threshold))) or 0.25  # a value of 0 would mean "fit it"
     return float(1 - count / max(scores.size, 1) if kind == "quantile" else count / max(len(scores), 1))
 
 # %% ../../nbs/core/thresholds.ipynb #53328f0b
