@@ -42,24 +42,24 @@ def test_read_gives_the_part_that_exists(truncated, start, count):
 def test_a_recording_is_decoded_once_and_its_problem_kept(truncated, monkeypatch):
     store, path = truncated
     first = store.add(path)
-    assert (first.key, first.seconds, first.problem) == (store.key(path), 2, "The file is cut short after 2.0 s.")
+    assert (first.seconds, first.problem) == (2, "The file is cut short after 2.0 s.")
     monkeypatch.setattr("birdnb.core.store.AudioStream", None)
     assert pickle.loads(pickle.dumps(store)).add(path) == first
 
 
-def test_the_key_follows_the_source_and_the_rate(store, tmp_path):
-    key = store.key(tmp_path / "a.wav")
-    (tmp_path / "link.wav").symlink_to(tmp_path / "a.wav")
-    assert store.key(tmp_path / "link.wav") == key
-    assert Store(store.folder, 16_000).key(tmp_path / "a.wav") != key
+def test_an_edit_or_another_rate_is_noticed(store, tmp_path):
+    key = store.add(tmp_path / "a.wav").key
+    assert Store(store.folder, 16_000).add(tmp_path / "a.wav").key != key
     os.utime(tmp_path / "a.wav", ns=(1, 1))
-    assert store.key(tmp_path / "a.wav") != key
+    assert store.add(tmp_path / "a.wav").key == key
+    write_wav(tmp_path / "a.wav", -SOUND, RATE)
+    assert store.add(tmp_path / "a.wav").key != key
 
 
-def test_the_digest_follows_the_sound(store, tmp_path):
+def test_the_key_follows_the_sound(store, tmp_path):
     soundfile.write(tmp_path / "same.flac", soundfile.read(tmp_path / "a.wav", dtype="int16")[0], RATE)
     write_wav(tmp_path / "other.wav", SOUND[::-1], RATE)
-    first, same, other = (store.add(tmp_path / name).digest for name in ("a.wav", "same.flac", "other.wav"))
+    first, same, other = (store.add(tmp_path / name).key for name in ("a.wav", "same.flac", "other.wav"))
     assert first == same != other
 
 
@@ -78,7 +78,7 @@ def test_a_bad_file_leaves_nothing(store, tmp_path, name):
 
 
 def test_keep(store, tmp_path):
-    write_wav(tmp_path / "b.wav", SOUND, RATE)
+    write_wav(tmp_path / "b.wav", -SOUND, RATE)
     kept, dropped = store.add(tmp_path / "a.wav"), store.add(tmp_path / "b.wav")
     (store.folder / "notes.txt").touch()
     store.keep(iter([kept.key]))

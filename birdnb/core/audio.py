@@ -110,13 +110,14 @@ class AudioStream:
 
     `channel` counts from 0; by default the channels are averaged. Iterating raises `AudioError` if nothing can be
     read. Afterwards `frames` is the count yielded, and `problem` is empty or says what was lost.
+    Meanwhile `share_read` estimates how far it has got.
     """
 
     def __init__(self, path: str | Path, rate: int, *, channel: int | None = None) -> None:
         if channel is not None and channel < 0:
             raise SettingError(f"channel counts from 0, so it cannot be {channel}.")
         self.path, self.rate, self.channel = Path(path), rate, channel
-        self.frames, self.problem = 0, ""
+        self.frames, self.problem, self.share_read = 0, "", 0.0
 
     def __iter__(self) -> Iterator[Audio]:
         self.frames, self.problem = 0, ""
@@ -124,6 +125,7 @@ class AudioStream:
         try:
             for block in filter(len, self._blocks(tally)):
                 self.frames += len(block)
+                self.share_read = min(tally.seconds / tally.likely_s, 1) if tally.likely_s else 0
                 yield block
         except (AudioError, OSError) as error:
             cause = error.strerror if isinstance(error, OSError) else str(error)

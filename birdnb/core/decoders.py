@@ -32,9 +32,10 @@ SLACK_S = 0.25  # encoders pad, so an honest header may be out by this much
 
 @dataclass
 class Tally:
-    """The seconds decoded so far, and a clause for each kind of loss."""
+    """The seconds decoded so far, those that the file seems to hold, and a clause for each kind of loss."""
 
     seconds: float = 0.0
+    likely_s: float = 0.0
     losses: list[str] = field(default_factory=list)
 
     def note(self, loss: str) -> None:
@@ -72,6 +73,7 @@ def _lacks_its_end(log: str) -> bool:
 
 def _sndfile_pieces(sound: soundfile.SoundFile, tally: Tally) -> Iterator[Piece]:
     frames = _piece_frames(sound.samplerate, sound.channels)
+    tally.likely_s = sound.frames / sound.samplerate
     dtype = "int16" if sound.subtype == "PCM_16" else "float32"  # NumPy converts faster than libsndfile
     while len(samples := sound.read(frames, dtype=dtype, always_2d=True)):
         tally.seconds += len(samples) / sound.samplerate
@@ -164,7 +166,7 @@ def _ffmpeg_pieces(path: Path, tally: Tally, *, ignore_length: bool) -> Iterator
     with container:
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise AudioError("it has no sound track in a known format")
-        skip_s = tally.seconds
+        skip_s, tally.likely_s = tally.seconds, (container.duration or 0) / av.time_base
         for rate, samples in _gather(_until_error(_ffmpeg_frames(container, tally), tally)):
             skipped = min(round(skip_s * rate), len(samples))
             skip_s -= skipped / rate

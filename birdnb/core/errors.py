@@ -30,4 +30,6 @@ def suggest(name: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest of the `known` names, or else lists them."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names[:40])}{' and others' if names[40:] else ''}."

@@ -11,7 +11,7 @@ import os
 import struct
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
 
@@ -19,54 +19,46 @@ import numpy as np
 
 from .audio import Audio, AudioStream
 from .errors import AudioError, DataError
-from .files import atomic
+from .files import read_json, write_json
 
 # %% ../../nbs/core/store.ipynb #7bf2d26e
 @dataclass(frozen=True)
 class Stored:
-    """A stored recording. Copies of one sound share a `digest`; `problem` is empty or says what was lost."""
+    """A stored recording. Its `key` is a hash of its sound; `problem` is empty or says what was lost."""
 
     key: str
     seconds: float
-    digest: str
     problem: str
 
 # %% ../../nbs/core/store.ipynb #e483a0d9
-_HEADER = struct.Struct("<dQ16s")  # the size of one step, the count of frames, the digest
+_HEADER = struct.Struct("<dQ")  # the size of one step, and the count of frames
 _SAMPLE = np.dtype("<i2")
 _SUFFIX = ".pcm"
 _CHUNK_BYTES = 1 << 22
 _MIN_PEAK = 1e-20  # gives digital silence a step too
 
 
-def _write(stream: AudioStream, spool: IO[bytes], file: IO[bytes]) -> None:
+def _write(stream: AudioStream, spool: IO[bytes], file: IO[bytes]) -> Stored:
     peak = _MIN_PEAK
     for block in stream:
         peak = max(peak, float(block.max()), -float(block.min()))
         spool.write(block.data)
     step = peak / np.iinfo(_SAMPLE).max
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(str(stream.rate).encode())
     spool.seek(0)
     file.seek(_HEADER.size)
     while chunk := spool.read(_CHUNK_BYTES):
         samples = np.rint(np.frombuffer(chunk, np.float32) / step).astype(_SAMPLE)
         digest.update(samples.data)
         file.write(samples.data)
-    file.write(stream.problem.encode())
     file.seek(0)
-    file.write(_HEADER.pack(step, stream.frames, digest.digest()))
-
-
-def _describe(path: Path, rate: int) -> Stored:
-    with path.open("rb") as file:
-        _, frames, digest = _HEADER.unpack(file.read(_HEADER.size))
-        file.seek(frames * _SAMPLE.itemsize, os.SEEK_CUR)
-        return Stored(path.stem, frames / rate, digest.hex(), file.read().decode())
+    file.write(_HEADER.pack(step, stream.frames))
+    return Stored(digest.hexdigest()[:24], stream.frames / stream.rate, stream.problem)
 
 
 def _read(path: Path, start: int, count: int | None) -> Audio:
     with path.open("rb", buffering=0) as file:
-        step, frames, _ = _HEADER.unpack(file.read(_HEADER.size))
+        step, frames = _HEADER.unpack(file.read(_HEADER.size))
         stop = frames if count is None else min(start + count, frames)
         start = min(max(start, 0), frames)
         file.seek(start * _SAMPLE.itemsize, os.SEEK_CUR)
@@ -82,22 +74,29 @@ class Store:
     folder: Path
     rate: int
 
-    def key(self, path: str | Path) -> str:
-        """Return the key that a recording has or would have, without decoding it."""
+    def _note(self, path: str | Path) -> Path:
         try:
             status = Path(path).stat()
         except OSError as error:
             raise AudioError(f"{path}: {error.strerror}.") from error
         source = f"{Path(path).resolve()}|{status.st_size}|{status.st_mtime_ns}|{self.rate}"
-        return hashlib.sha256(os.fsencode(source)).hexdigest()[:24]
+        return self.folder / "sources" / f"{hashlib.sha256(os.fsencode(source)).hexdigest()[:24]}.json"
 
     def add(self, path: str | Path) -> Stored:
         """Decode a recording, unless it is stored already. Raises `AudioError` if nothing can be read."""
-        target = self.folder / f"{self.key(path)}{_SUFFIX}"
-        if not target.exists():
-            with atomic(target) as draft, draft.open("wb") as file, tempfile.TemporaryFile(dir=self.folder) as spool:
-                _write(AudioStream(path, self.rate), spool, file)
-        return _describe(target, self.rate)
+        note = self._note(path)
+        if note.exists() and (self.folder / f"{(stored := Stored(**read_json(note))).key}{_SUFFIX}").exists():
+            return stored
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=self.folder) as scratch:
+            with (
+                (draft := Path(scratch) / "samples").open("wb") as file,
+                (Path(scratch) / "spool").open("w+b") as spool,
+            ):
+                stored = _write(AudioStream(path, self.rate), spool, file)
+            draft.replace(self.folder / f"{stored.key}{_SUFFIX}")
+        write_json(note, asdict(stored))
+        return stored
 
     def read(self, key: str, start_s: float = 0, seconds: float | None = None) -> Audio:
         """Return (frames,) float32: as much of the clip as lies within the recording."""
@@ -110,6 +109,6 @@ class Store:
     def keep(self, keys: Iterable[str]) -> None:
         """Delete every stored recording but these."""
         wanted = set(keys)
-        for path in self.folder.glob(f"[!.]*{_SUFFIX}"):  # a hidden file is another process's draft
+        for path in self.folder.glob(f"*{_SUFFIX}"):
             if path.stem not in wanted:
                 path.unlink(missing_ok=True)
