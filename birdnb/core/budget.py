@@ -51,7 +51,7 @@ def allowance(run: Run, job: Job, waiting: list[Job]) -> Callable[[float], float
     `waiting` lists the jobs of its step that are still to do, itself among them.
     """
     began = time.time()
-    later = run.options.steps[run.options.steps.index(job.step) + 1 :]
+    later = run.options.wanted_steps[run.options.steps.index(job.step) + 1 :]
     work = [_work_ahead(run, step) for step in later]
     fixed_s = sum(seconds for seconds, _ in work) + 0.015 * 60 * run.options.minutes
     audio_s = sum(audio for _, audio in work)

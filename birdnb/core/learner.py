@@ -33,7 +33,7 @@ def start_accelerator(options: RunSettings, logs: Path) -> Accelerator:
     AcceleratorState._reset_state()  # or a notebook could not change the precision without a new kernel
     try:
         accelerator = Accelerator(
-            cpu=device == "cpu", mixed_precision=precision, log_with=list(options.trackers), project_dir=logs
+            cpu=device == "cpu", mixed_precision=precision, log_with=list(options.trackers) or None, project_dir=logs
         )
     except ValueError as error:
         raise SettingError(f"run.trackers or run.precision: {error}") from None

@@ -11,13 +11,13 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from .places import PlaceOf, allowed_classes, places
 from threadpoolctl import threadpool_limits
 
 from .audio import AudioStream, find_audio
@@ -27,6 +27,7 @@ from .engines import Engine, combine, open_engine
 from .errors import AudioError, SettingError
 from .features import Floats, cut_windows, window_times
 from .parallel import cores, ordered_map
+from .places import PlaceOf, allowed_classes, places
 from .progress import progress
 from .ranges import Ranges
 
@@ -45,7 +46,7 @@ class Scanner:
         stop = threading.Event()
         with (
             threadpool_limits(1, "blas"),
-            progress(None, "Predicting", total=len(paths), unit="file", bar_format=_BAR, smoothing=0) as self.bar,
+            progress(None, "Predicting", total=len(paths), counts="{n:.1f}/{total_fmt} files", smoothing=0) as self.bar,
             ThreadPoolExecutor(self.engine.threads) as self.workers,
             ThreadPoolExecutor(cores()) as readers,
         ):
@@ -78,9 +79,6 @@ class Scanner:
         species[np.ptp(windows, axis=1) == 0] = 0  # nothing sings in digital silence
         return species, bird
 
-
-_BAR = "{l_bar}{bar}| {n:.1f}/{total_fmt} files [{elapsed}<{remaining}]"
-
 # %% ../../nbs/core/model.ipynb #a559b870
 class Model:
     """A trained recogniser. `card` holds its classes, thresholds and held-out scores."""
@@ -107,6 +105,12 @@ class Model:
         """The engine that runs the members, then the detectors."""
         networks = [Trained(self.folder, blueprint) for blueprint in self.card.members + self.card.detectors]
         return open_engine(networks, window_s=self.card.window_s, device=self.device, precision=self.precision)
+
+    def with_members(self, count: int) -> "Model":
+        """Return a quicker model, made of the first `count` members."""
+        smaller = Model(self.folder, device=self.device)
+        smaller.card, smaller.precision = replace(self.card, members=self.card.members[:count]), self.precision
+        return smaller
 
     def scan(self, paths: Paths, place_of: PlaceOf | None = None) -> Iterator[FileScores]:
         """Yield the post-processed scores of each recording, in flat memory."""

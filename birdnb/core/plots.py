@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREY', 'plain', 'canvas', 'plot_spectrogram', 'plot_counts', 'plot_curves', 'plot_confusions',
-           'plot_validation']
+           'plot_validation', 'plot_scores']
 
 # %% ../../nbs/core/plots.ipynb #ec164512
 from collections.abc import Iterable, Mapping, Sequence
@@ -63,7 +63,7 @@ def plot_counts(counts: pd.DataFrame, unit: str, *, most: int = 60) -> Figure:
     axes.tick_params("x", labelrotation=90, labelsize=8)
     axes.set(ylabel=unit, title=f"The {most} classes with the fewest, of {len(counts)}" if len(counts) > most else "")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(frameon=False)
+    figure.legend(loc="outside right upper", frameon=False)
     return figure
 
 
@@ -73,8 +73,9 @@ def plot_curves(curves: Mapping[str, pd.DataFrame], metric: str = "cmap") -> Fig
     for name, curve in zip(plain(curves), curves.values(), strict=True):
         (line,) = left.plot(curve["step"], curve["loss"], label=name, linewidth=1.2)
         if metric in curve:
-            right.plot("step", metric, "o-", data=curve.dropna(subset=metric), color=line.get_color(), markersize=4)
-    left.set(xlabel="step", ylabel="training loss", yscale="log")
+            checks = curve.dropna(subset=metric)
+            right.plot(checks["step"], checks[metric], "o-", color=line.get_color(), markersize=4)
+    left.set(xlabel="step", ylabel="training loss", ylim=(0, None))
     name = {"cmap": "cmAP", "auc": "ROC-AUC", "row_f1": "row F1"}[metric]
     right.set(xlabel="step", ylabel=f"held-out {name}", ylim=(0, 1.02), xlim=left.get_xlim())
     right.set_visible(bool(right.lines))
@@ -109,4 +110,15 @@ def plot_validation(sweep: Mapping[str, np.ndarray], samples: np.ndarray, baseli
     right.axvline(baseline, color="black", linestyle=":")
     right.set(xlabel="row F1", ylabel="bootstrap samples")
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+# %% ../../nbs/core/plots.ipynb #86dd5aa7
+def plot_scores(table: pd.DataFrame, *, most: int = 12) -> Figure:
+    """Draw one file's score table, for the `most` classes that score highest."""
+    scores = table[table.iloc[:, 3:].max().nlargest(most).index]
+    figure, (axes,) = canvas(height=1 + 0.25 * scores.shape[1])
+    edges, rows = [*table["start"], table["end"].iloc[-1]], np.arange(scores.shape[1] + 1) - 0.5
+    figure.colorbar(axes.pcolormesh(edges, rows, scores.T, cmap="Blues", vmin=0, vmax=1), label="score")
+    axes.set_yticks(range(scores.shape[1]), plain(scores.columns))
+    axes.set(xlabel="seconds", ylim=(rows[-1], rows[0]))
     return figure

@@ -24,13 +24,17 @@ def _relay(path: str) -> TextIO:
     return Path(path).open("a", encoding="utf-8", newline="", buffering=1)
 
 
-def progress(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm:
+def progress(items: Iterable[Any] | None, label: str, *, counts: str = "{n_fmt}/{total_fmt}", **options: Any) -> tqdm:
     """Return a progress bar with the time left. It appears only if the work takes a while."""
     relay = os.environ.get(RELAY)
     watched = bool(os.environ.get(RELAY_IS_TERMINAL)) if relay else sys.stderr.isatty() or "ipykernel" in sys.modules
+    layout = "  {desc}: {percentage:3.0f}% {bar:20} " + counts + " [{elapsed}, {remaining} left]"
     every_s = 0.5 if watched else 30
+    options |= (
+        {"bar_format": layout} if watched else {"bar_format": layout.replace("{bar:20} ", "") + "\n", "leave": False}
+    )
     stream = _relay(relay) if relay else sys.stderr
-    return tqdm(items, label, file=stream, mininterval=every_s, maxinterval=60, delay=2 * every_s, ncols=100, **options)
+    return tqdm(items, label, file=stream, mininterval=every_s, maxinterval=60, delay=2 * every_s, **options)
 
 
 def say(message: str) -> None:

@@ -35,9 +35,18 @@ def _plain(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
+def _value(text: str) -> str:
+    """Take off a trailing comment. A `#` or `;` after a space starts one, unless it has a backslash in front."""
+    return re.sub(r"(?<=\s)\\(\\*[#;])", r"\1", re.split(r"(?:^|\s)[#;]", text)[0]).strip()
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"(?<=\s)(\\*[#;])", r"\\\1", text)
+
+
 def read_ini(path: Path) -> Layer:
     """Read a recipe or a settings file."""
-    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=("#",), default_section="")
+    parser = configparser.ConfigParser(interpolation=None, default_section="")
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise SettingError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a settings file.")
@@ -49,7 +58,7 @@ def read_ini(path: Path) -> Layer:
         raise SettingError(f"Cannot read the settings in {path}: {error}") from None
     layer: Layer = {}
     for name in parser.sections():
-        layer.setdefault(_plain(name), {}).update({_plain(key): value for key, value in parser[name].items()})
+        layer.setdefault(_plain(name), {}).update({_plain(key): _value(value) for key, value in parser[name].items()})
     return _checked(layer, str(path))
 
 
@@ -141,7 +150,7 @@ class Settings:
     def as_ini(self) -> str:
         """Return the text of a file that `read_ini` reads back to the same settings."""
         blocks = [
-            "\n".join([f"[{section}]", *(f"{key} = {text}" for key, text in values.items())])
+            "\n".join([f"[{section}]", *(f"{key} = {_escaped(text)}" for key, text in values.items())])
             for section, values in self.values.items()
         ]
         return "\n\n".join(blocks) + "\n"

@@ -87,10 +87,10 @@ def _errors(run: Run, card: Card, sets: dict[str, Scored]) -> dict[str, Any] | N
 # %% ../../nbs/core/report.ipynb #e6167fa1
 def _pseudo_labels(run: Run) -> dict[str, Any]:
     seconds = chain_rows(run, "pseudo_label", SECONDS)
-    counts, caption = verdict_counts(seconds), "{labels}, {score:.2f}"
+    counts, caption = verdict_counts(run), "{labels}, {score:.2f}"
     return {
         "plot": picture(plot_counts(counts, "seconds"), "Seconds kept for each species"),
-        "totals": counts.sum().to_dict(),
+        "totals": counts.sum().round().astype(int).to_dict(),
         "fell_back": counts.index[counts["fallback"] > 0].tolist(),
         **{
             name: clip_gallery(seconds[seconds["verdict"] == name], run.store, caption) for name in ("kept", "rejected")

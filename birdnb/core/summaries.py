@@ -15,12 +15,13 @@ from matplotlib.figure import Figure
 
 from .align import Aligned
 from .card import Card
-from .clips import converted, multi_hot, species_table
+from .clips import SECONDS, converted, multi_hot, outside_fold, read_rows, species_table
 from .files import read_json
 from .held_out import detected
-from .jobs import CURVE, SUMMARY, list_jobs
+from .jobs import CURVE, SUMMARY, by_fold, fold_name, list_jobs
 from .metrics import average_precisions
 from .plots import plot_counts
+from .settings import PseudoLabel
 from .workspace import Run
 
 # %% ../../nbs/core/summaries.ipynb #8e959b3e
@@ -36,8 +37,16 @@ def plot_recordings(run: Run) -> Figure:
     return plot_counts(recording_counts(run), "recordings")
 
 
-def verdict_counts(seconds: pd.DataFrame) -> pd.DataFrame:
-    """Count the pseudo-labeller's verdicts for each species."""
+def verdict_counts(run: Run) -> pd.DataFrame:
+    """Count the verdicts on each species' seconds of training audio, as a mean over the folds' teachers."""
+    chains = by_fold(run, run.settings.get(PseudoLabel).teacher)
+    tables = (
+        outside_fold(read_rows(run.finished(f"pseudo_label/{fold_name(fold)}") / SECONDS), fold) for fold in chains
+    )
+    return pd.concat(map(_count_verdicts, tables)).groupby(level=0).sum() / len(chains)
+
+
+def _count_verdicts(seconds: pd.DataFrame) -> pd.DataFrame:
     single = seconds.assign(labels=seconds["labels"].str.split(";")).explode("labels", ignore_index=True)
     return pd.crosstab(single["labels"], single["verdict"]).reindex(
         columns=["kept", "fallback", "rejected"], fill_value=0

@@ -15,7 +15,7 @@ import pandas as pd
 
 from .. import __version__
 from ..core.align import concatenate
-from ..core.card import Blueprint, Card, read_card, write_card
+from ..core.card import Blueprint, Card, write_card
 from ..core.clips import converted, is_synthetic, species_table
 from ..core.engines import combine, open_engine
 from ..core.files import read_json, write_json
@@ -156,5 +156,6 @@ def ensemble(run: Run) -> Card:
     if not output.done:
         with output.build() as draft:
             _write_model(run, settings, draft)
-    Model(output.folder, device=run.options.device).engine  # compiled now, so that the first prediction is quick
-    return read_card(output.folder)
+    model = Model(output.folder, device=run.options.device)
+    _ = model.engine  # compiled now, so that the first prediction is quick
+    return model.card

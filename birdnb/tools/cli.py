@@ -30,8 +30,8 @@ def _run(args: argparse.Namespace) -> int:
         layers = [read_ini(args.settings)] if args.settings else user_layers(Path.cwd())
         layers.append(input_layer(**{name: getattr(args, name) for name in names}))
         layers.append(read_overrides([] if args.minutes is None else [f"run.minutes={args.minutes}"]))
-    run = run_recipe(args.out, load_settings(*layers, overrides), until=args.until, began=began)
-    if not args.until and "validate" in run.options.steps:
+    run = run_recipe(args.out, load_settings(*layers, input_layer(until=args.until), overrides), began=began)
+    if "validate" in run.options.wanted_steps:
         print(f"The model is in {args.out / 'model'}, and the report is {args.out / 'report.html'}.")
     return 0
 
@@ -57,11 +57,10 @@ def _add_run(run: argparse.ArgumentParser, demo: argparse.ArgumentParser) -> Non
 
 # %% ../../nbs/tools/cli.ipynb #0256e411
 def _predict(args: argparse.Namespace) -> int:
-    from birdnb.core.places import places
-
     from birdnb.core.audio import AUDIO_SUFFIXES
     from birdnb.core.detections import as_tables
     from birdnb.core.model import Model
+    from birdnb.core.places import places
     from birdnb.core.tables import write_csv
 
     model, out = Model(args.model, device=args.device, precision=args.precision), args.out.resolve()
@@ -129,7 +128,7 @@ def _add_scoring(evaluate: argparse.ArgumentParser, compare: argparse.ArgumentPa
     evaluate.add_argument("predictions", metavar="PREDICTIONS", type=Path, help="scores, detections or a submission")
     evaluate.add_argument("labels", metavar="LABELS", type=Path, help="a label file, or a folder of them")
     evaluate.add_argument(
-        "--threshold", metavar="T", type=float, default=0.5, help="for row F1 on scores; default: 0.5"
+        "--threshold", metavar="T", type=float, default=0.5, help="for row F1; default: 0.5; 0 for detections"
     )
     evaluate.set_defaults(function=_evaluate)
     compare.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="run folders; the first is the reference")

@@ -60,7 +60,7 @@ class Comparison:
 
 
 def compare(runs: Sequence[str | Path]) -> Comparison:
-    """Score finished runs on the same held-out audio, with a paired bootstrap of each one's cmAP against the first's."""
+    """Score finished runs on the same held-out audio, each with a paired bootstrap against the first."""
     folders = list(map(Path, runs))
     for folder in folders:
         if not (folder / RUN_FILE).is_file():

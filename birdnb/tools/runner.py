@@ -30,7 +30,7 @@ from ..core.progress import RELAY, RELAY_IS_TERMINAL
 from ..core.recipes import STEP_COUNTS, Settings
 from ..core.settings import NOTEBOOKS, phase_of
 from ..core.workspace import Run
-from .session import DEADLINE, check_folder, find_step, open_run
+from .session import DEADLINE, check_folder, open_run
 
 # %% ../../nbs/tools/runner.ipynb #ac291389
 class OwnKernel(AsyncKernelManager):
@@ -120,7 +120,6 @@ def _write_repeat(run: Run) -> None:
 
 @contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(folder / ".lock", blocking=False):
@@ -129,16 +128,17 @@ def _alone_in(folder: Path) -> Iterator[None]:
         raise BirdnbError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
 
 
-def run_recipe(out: Path, settings: Settings, *, until: str = "", began: float | None = None) -> Run:
-    """Execute every step of a run, or those up to and including `until`."""
+def run_recipe(out: Path, settings: Settings, *, began: float | None = None) -> Run:
+    """Execute every step of a run, or those up to and including `run.until`."""
     began = began or time.time()
+    check_folder(out, settings)
     with _alone_in(out):
         run = open_run(out, settings, began=began)
-        steps = run.options.steps
-        for number, step in enumerate(steps[: steps.index(find_step(run, until)) + 1] if until else steps, 1):
+        steps = run.options.wanted_steps
+        for number, step in enumerate(steps, 1):
             print(f"[{number}/{len(steps)}] {step} ({time.time() - began:.0f} s in)", file=sys.stderr, flush=True)
             execute(run, step)
-        if not until:
+        if not run.options.until:
             _write_repeat(run)
             names = set(map(notebook_name, steps))
             for path in (out / "notebooks").glob("0[1-9]_*.ipynb"):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['RUN_FILE', 'USER_FILE', 'DEADLINE', 'input_layer', 'check_folder', 'open_run', 'user_layers', 'demo_layer',
-           'run_step', 'find_step', 'prepare']
+           'run_step', 'prepare']
 
 # %% ../../nbs/tools/session.ipynb #bd4c67be
 import math
@@ -46,14 +46,9 @@ def _inputs(settings: Settings) -> Iterable[tuple[str, str, list[Path]]]:
                 yield section, key, [Path(os.path.abspath(Path(name).expanduser())) for name in names]  # noqa: PTH100
 
 
-def _with_absolute_paths(settings: Settings, out: Path) -> Settings:
+def _with_absolute_paths(settings: Settings) -> Settings:
     layer: Layer = {}
     for section, key, paths in _inputs(settings):
-        for path in paths:
-            if not path.exists():
-                raise DataError(f"{path} does not exist ({section}.{key}).")
-            if out.resolve().is_relative_to(path.resolve()):
-                raise SettingError(f"The output folder {out} is inside the input {path}. Choose one outside it.")
         layer.setdefault(section, {})[key] = join_list(paths) if key == "noise" else str(paths[0])
     return settings.overlaid(layer)
 
@@ -61,8 +56,14 @@ def _with_absolute_paths(settings: Settings, out: Path) -> Settings:
 _OWN = ("work", "model", "notebooks", "exports", "report.html", "problems.csv", "metrics.json", "repeat.ini")
 
 
-def check_folder(out: Path) -> None:
-    """Refuse a folder in which a run would write over the user's files."""
+def check_folder(out: Path, settings: Settings) -> None:
+    """Refuse inputs that are not there, and a folder in which a run would write among the user's files."""
+    for section, key, paths in _inputs(settings):
+        for path in paths:
+            if not path.exists():
+                raise DataError(f"{path} does not exist ({section}.{key}).")
+            if out.resolve().is_relative_to(path.resolve()):
+                raise SettingError(f"The output folder {out} is inside the input {path}. Choose one outside it.")
     if out.is_file():
         raise SettingError(f"{out} is a file. The output is a folder.")
     taken = [name for name in _OWN if (out / name).exists()]
@@ -72,8 +73,8 @@ def check_folder(out: Path) -> None:
 
 def open_run(out: Path, settings: Settings, *, began: float | None = None) -> Run:
     """Start a run in `out`, or go on with the one there. Its time counts from `began`, or from now."""
-    check_folder(out)
-    settings = _with_absolute_paths(settings, out)
+    check_folder(out, settings)
+    settings = _with_absolute_paths(settings)
     options = settings.get(RunSettings)
     if options.extra and not any(settings.stage(step).source == "extra" for step in options.steps if "train" in step):
         raise SettingError(f"The {options.recipe} recipe has no stage for extra recordings. The stackup recipe has.")
@@ -89,7 +90,7 @@ def user_layers(folder: Path) -> list[Layer]:
 
 def demo_layer(out: Path) -> Layer:
     """Make the synthetic data set inside `out`, and return the settings that name it."""
-    check_folder(out)
+    check_folder(out, Settings({}))
     make_demo_data(data := out / "synthetic")
     inputs = {"data": data / "train", "noise": [data / "noise"], "soundscapes": data / "soundscapes"}
     return input_layer(recipe="demo", **inputs)
@@ -100,14 +101,6 @@ def run_step(run: Run, step: str) -> None:
     phase = phase_of(step)
     function = getattr(import_module(f"birdnb.phases.{phase}"), phase)
     function(run, step) if phase == "train" else function(run)
-
-
-def find_step(run: Run, name: str) -> str:
-    """Return the step called `name`, or else the first step of that phase."""
-    steps = run.options.steps
-    for step in [*(step for step in steps if step == name), *(step for step in steps if phase_of(step) == name)]:
-        return step
-    raise SettingError(f"The {run.options.recipe} recipe has no step {name}. Its steps are {', '.join(steps)}.")
 
 # %% ../../nbs/tools/session.ipynb #0ee63cce
 def prepare(
@@ -126,12 +119,12 @@ def prepare(
         settings = Settings(read_ini(folder / RUN_FILE))
         if recipe and recipe != settings.get(RunSettings).recipe:
             raise SettingError(f"{folder} holds a run of another recipe. Give data too, or another folder.")
-        settings = check(settings.overlaid(given[0]).overlaid(given[1]))
+        settings = check(settings.overlaid({"run": {"until": ""}}).overlaid(given[0]).overlaid(given[1]))
     else:
         say(f"No data was given, so this is a run on synthetic data, in {folder}.")
         settings = load_settings(demo_layer(folder), *given)
     run = open_run(folder, settings)
-    step = find_step(run, step)
+    step = run.options.find_step(step)
     for earlier in run.options.steps[: run.options.steps.index(step)]:
         run_step(run, earlier)
     return run, step

@@ -1,0 +1,38 @@
+"""What the benchmarks share: running birdnb as a user would, and scoring it."""
+
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from birdnb.tools.evaluate import evaluate
+
+BIRDNB = Path(sys.executable).with_name("birdnb")
+TEST_SETS = ("test", "test-far")
+
+
+def timed(*command: object) -> float:
+    """Run a command, and return the seconds that its whole process took."""
+    began = time.perf_counter()
+    subprocess.run(list(map(str, command)), check=True)
+    return time.perf_counter() - began
+
+
+def cmap(scores: Path, truth: Path) -> float:
+    """Return the cmAP of a score table against labels for whole files."""
+    return evaluate(scores, truth)["cmap"]
+
+
+def test_scores(run: Path, data: Path) -> dict[str, float]:
+    """Return the cmAP of a run's model on both Puerto Rican test sets."""
+    results = {}
+    for name in TEST_SETS:
+        scores = run / f"{name}.csv"
+        timed(BIRDNB, "predict", run / "model", data / "puerto-rico" / name, "--format", "scores", "--out", scores)
+        results[name] = cmap(scores, data / "puerto-rico" / f"{name}.csv")
+    return results
+
+
+def show(name: str, figures: dict[str, float]) -> None:
+    """Print one line of results."""
+    print(f"RESULT {name}: " + ", ".join(f"{key} {value:.3f}" for key, value in figures.items()), flush=True)

@@ -1,0 +1,54 @@
+import librosa
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from birdnb.core.features import cut_windows, level, log_mel, window_times
+from birdnb.core.networks import LogMel
+from birdnb.core.settings import FrontEnd
+
+RATE = 4
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.integers(1, 200), st.lists(st.integers(0, 200), max_size=6), st.sampled_from([0.5, 1, 2.5, 5]), st.integers(1, 5)
+)
+def test_windows_cover_the_audio_however_it_arrives(frames, cuts, window_s, batch):
+    audio, size = np.arange(1, frames + 1, dtype=np.float32), round(window_s * RATE)
+    windows = np.concatenate(list(cut_windows(np.split(audio, sorted(cuts)), window_s, RATE, batch=batch)))
+    np.testing.assert_array_equal(windows, np.concatenate(list(cut_windows([audio], window_s, RATE, batch=99))))
+    starts, ends = window_times(frames, window_s, RATE)
+    assert windows.shape == (len(starts), size)
+    assert (starts[0], ends[-1]) == (0, frames / RATE) and (starts[1:] == ends[:-1]).all()
+    for window, start, end in zip(windows, starts, ends, strict=True):
+        own = audio[round(start * RATE) : round(end * RATE)]
+        assert set(own) <= set(window)
+        if end - start >= 1:
+            np.testing.assert_array_equal(window, np.resize(own, size))
+
+
+@pytest.mark.parametrize("frontend", [FrontEnd(), FrontEnd(2048, 512, 256, 16, 16_000), FrontEnd(standardise=False)])
+def test_both_front_ends_agree(frontend):
+    audio = (np.sin(np.arange(40_000) ** 1.1) + np.random.default_rng(0).normal(size=40_000) / 99).astype(np.float32)
+    module = LogMel(frontend, 32_000)
+    ours = log_mel(audio, frontend, module.mel.mel_scale.fb.numpy().T)
+    np.testing.assert_allclose(ours, module(torch.tensor(audio)), atol=2e-3)
+    if not frontend.standardise:
+        options = {"n_fft": 1024, "hop_length": 640, "fmin": 100, "fmax": 14_000, "pad_mode": "reflect"}
+        theirs = librosa.power_to_db(librosa.feature.melspectrogram(y=audio, sr=32_000, **options))
+        np.testing.assert_allclose(ours, theirs, atol=0.01)
+
+
+def test_a_loud_neighbour_does_not_change_a_window():
+    quiet, module = torch.randn(1, 16_000) * 1e-5, LogMel(FrontEnd(), 32_000)
+    torch.testing.assert_close(module(torch.cat([quiet, torch.randn(1, 16_000)]))[:1], module(quiet))
+
+
+def test_level_hears_a_bird_and_not_a_rumble():
+    time = np.arange(32_000) / 32_000
+    bird, rumble = (np.sin(2 * np.pi * hz * time).astype(np.float32) for hz in (3000, 30))
+    assert level(bird, 32_000) == pytest.approx(0.707, abs=0.01)
+    assert level(rumble, 32_000) < 0.05
