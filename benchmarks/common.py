@@ -1,8 +1,11 @@
 """What the benchmarks share: running birdnb as a user would, and scoring it."""
 
+import resource
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from birdnb.tools.evaluate import evaluate
@@ -16,6 +19,15 @@ def timed(*command: object) -> float:
     began = time.perf_counter()
     subprocess.run(list(map(str, command)), check=True)
     return time.perf_counter() - began
+
+
+@contextmanager
+def timing(job: str) -> Iterator[None]:
+    """Print a block's time, and the most memory that the process has used so far."""
+    began = time.perf_counter()
+    yield
+    peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(f"{job:<28}{time.perf_counter() - began:6.1f} s{peak_gib:6.2f} GiB")
 
 
 def cmap(scores: Path, truth: Path) -> float:

@@ -13,13 +13,13 @@ import pandas as pd
 from common import BIRDNB, show, test_scores, timed
 
 from birdnb.core.annotations import read_labels
-from birdnb.core.clips import CLIPS, SECONDS, converted, species_table
+from birdnb.core.clips import CLIPS, SECONDS, species_table
 from birdnb.core.engines import open_engine
 from birdnb.core.files import read_json
 from birdnb.core.jobs import chain_rows, list_jobs, trained
 from birdnb.core.metrics import macro_auc
-from birdnb.core.model import Scanner
 from birdnb.core.recipes import Settings, read_ini
+from birdnb.core.scanner import Scanner
 from birdnb.core.workspace import Run
 from birdnb.tools.session import RUN_FILE
 
@@ -82,17 +82,15 @@ def clips(data: Path, out: Path) -> None:
         )
 
     def precision(rows: pd.DataFrame) -> float:
-        pairs = zip(rows["labels"], rows["heard"], strict=True)
-        return float(np.mean([label in heard for cell, heard in pairs for label in cell.split(";")]))
+        return float(np.mean([label in heard for label, heard in zip(rows["labels"], rows["heard"], strict=True)]))
 
     seconds, noise = (
         with_truth(chain_rows(run, "pseudo_label", SECONDS)),
         with_truth(chain_rows(run, "mine_noise", CLIPS)),
     )
-    weak = seconds.assign(labels=seconds["file"].map(converted(run, "recordings").set_index("file")["labels"]))
-    for name, rows in [*seconds.groupby("verdict"), ("at random, with their recording's labels", weak)]:
+    for name, rows in [*seconds.groupby("verdict"), ("at random", seconds)]:
         show(f"Seconds {name}", {"count": len(rows), "precision": precision(rows)})
-    for name, rows in (("mined", noise), ("at random", seconds)):
+    for name, rows in (("mined", noise), ("at random", seconds.drop_duplicates("second"))):
         show(f"Noise {name}", {"count": len(rows), "precision": (rows["heard"].map(len) == 0).mean()})
     show("Detector from nips4b", detector_auc(run, data))
 

@@ -3,16 +3,13 @@
 Targets at the published size: seconds for each job, and under 2 GiB. The rows are synthetic, and share one sound.
 """
 
-import resource
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from common import timing
 
 from birdnb.core.audio import write_wav
 from birdnb.core.batches import Batches, Material
@@ -27,15 +24,6 @@ from birdnb.phases.pseudo_label import verdicts
 CLASSES = [f"species{number}" for number in range(264)]
 
 
-@contextmanager
-def timing(job: str) -> Iterator[None]:
-    """Print a block's time, and the most memory that the process has used so far."""
-    began = time.perf_counter()
-    yield
-    peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"{job:<28}{time.perf_counter() - began:6.1f} s{peak_gib:6.2f} GiB")
-
-
 def rows(count: int, key: str, rng: np.random.Generator) -> pd.DataFrame:
     """Return one-second clips, thirty to a recording."""
     recording, start = np.divmod(np.arange(count), 30)
@@ -44,7 +32,9 @@ def rows(count: int, key: str, rng: np.random.Generator) -> pd.DataFrame:
         {"key": key, "file": files[recording], "start": start, "end": start + 1, "fold": recording % 5}
     )
     score = rng.random(count).round(5)
-    return table.assign(labels=np.array(CLASSES, object)[recording % len(CLASSES)], score=score, top_score=score)
+    return table.assign(
+        labels=np.array(CLASSES, object)[recording % len(CLASSES)], score=score, own_score=score, top_score=score
+    )
 
 
 def main(folder: Path, times: float) -> None:

@@ -18,8 +18,13 @@ __version__ = "0.1.0"
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
-def load(folder: str | os.PathLike[str], *, device: str = "auto", precision: str = "auto") -> "Model":
-    """Open a model folder. `device` is `auto`, `cpu` or `cuda`; `precision` is `auto` or `float32`."""
+def load(
+    folder: str | os.PathLike[str], *, device: str = "auto", precision: str = "auto", scheduler: str = ""
+) -> "Model":
+    """Open a model folder.
+
+    `device` is `auto`, `cpu` or `cuda`; `precision` is `auto` or `float32`; `scheduler` is a Dask cluster's address.
+    """
     from birdnb.core.model import Model
 
-    return Model(folder, device=device, precision=precision)
+    return Model(folder, device=device, precision=precision, scheduler=scheduler)

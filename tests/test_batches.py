@@ -92,6 +92,8 @@ def test_regions():
 
 
 def test_clip_tables_keep_their_text(tmp_path):
-    rows = pd.DataFrame({"labels": ["NA", "0139", "", "=1+1"], "key": "12e4", "rating": [1, None, 2, 3], "fold": -1})
+    rows = pd.DataFrame(
+        {"labels": ["NA", "0139", "", "=1+1"], "key": "007", "date": "True", "rating": [1, None, 2, 3], "fold": -1}
+    )
     write_csv(rows, tmp_path / "clips.csv")
     pd.testing.assert_frame_equal(read_rows(tmp_path / "clips.csv"), rows, check_dtype=False)

@@ -4,7 +4,7 @@ import shutil
 
 import nbformat
 import pytest
-from conftest import TINY, command
+from conftest import TINY, command, finish, start_run
 from filelock import FileLock
 
 from birdnb.core.settings import NOTEBOOKS
@@ -46,15 +46,11 @@ def test_evaluate_agrees_with_the_run(demo, tmp_path, capsys):
 
 
 def test_compare_tells_a_real_difference_from_none(demo, tmp_path, capsys):
-    from conftest import finish, start_run
-
     data = demo / "synthetic"
     weak = finish(
         start_run(
             tmp_path / "weak",
             data / "train",
-            "convert.sample_rate=16000",
-            "frontend.max_hz=8000",
             soundscapes=data / "soundscapes",
         ),
         "ensemble",

@@ -139,7 +139,9 @@ def test_the_published_rules():
     seconds = pd.DataFrame(
         {"labels": "a", "score": [0.5, 0.49, 0.7, 0.1, 0.1], "top_score": [0.5, 0.49, 0.8, 0.39, 0.1]}
     )
-    verdicts = pseudo_label.verdicts(seconds, pd.Series(False, seconds.index), PseudoLabel(min_clips=1))
+    verdicts = pseudo_label.verdicts(
+        seconds.assign(own_score=seconds["score"]), pd.Series(False, seconds.index), PseudoLabel(min_clips=1)
+    )
     assert verdicts.tolist() == ["kept"] + ["rejected"] * 4
     seconds = seconds.assign(
         verdict=verdicts, bird_score=[0, 0, 0, 0, 1], key="", file="", start=0, end=1, fold=0, teacher_fold=0
@@ -148,7 +150,7 @@ def test_the_published_rules():
 
 
 def test_stackup_needs_no_noise_and_no_extra_data(data, tmp_path):
-    run = finish(start_run(tmp_path, data / "train", "train.hold_out=first", recipe="stackup"))
+    run = finish(start_run(tmp_path, data / "train", "train.hold_out=one", recipe="stackup"))
     assert "<code>train.stage2</code> was skipped" in (tmp_path / "report.html").read_text()
     assert read_json(run.finished("train.stage3/test_resnet_fold0_seed0") / "member.json")["started_from"].startswith(
         "train.stage1/"
@@ -188,7 +190,9 @@ def test_the_detector_takes_data_of_its_own(data, tmp_path, layout):
     if layout == "dcase":
         lines = ["itemid,datasetid,hasbird", *(f"{path.stem},demo,{bird}" for path, bird in files)]
         (tmp_path / "own" / "metadata.csv").write_text("\n".join(lines))
-    run = start_run(tmp_path / "run", data / "train", f"detector.data={tmp_path / 'own'}", recipe="longcrop")
+    run = start_run(
+        tmp_path / "run", data / "train", f"detector.data={tmp_path / 'own'}", recipe="longcrop", noise=[data / "noise"]
+    )
     assert examples(finish(run, "detector"))["labels"].value_counts().to_dict() == {"": 6, "bird": 4}
 
 

@@ -31,7 +31,9 @@ def published():
 def test_a_backbone_builds_trains_a_step_and_exports(backbone, pooling, tmp_path):
     assert backbone == "cnn14_16k" or timm.get_pretrained_cfg(backbone).has_weights
     torch.manual_seed(0)
-    blueprint = Blueprint("w.safetensors", backbone, pooling, 3, 16_000, FrontEnd(512, 160, 64, 50, 8000))
+    blueprint = Blueprint(
+        "w.safetensors", backbone, pooling, 3, 16_000, FrontEnd(512, 160, 64, 50, 8000, 80, backbone != "cnn14_16k")
+    )
     accelerator = start_accelerator(RunSettings(device="cpu", precision="float32"), tmp_path)
     learner = Learner(Network(blueprint), blueprint, Train(), accelerator)
     first = next(learner.network.backbone.parameters())

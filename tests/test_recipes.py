@@ -58,6 +58,8 @@ def test_later_layers_win_over_stages_and_members():
         ("train.frontend=c", r"no section \[frontend.c\]"),
         ("train.bounding_box=1,2", "four numbers"),
         ("ensemble.members=train.other", "not an earlier training step"),
+        ("train.source=clips", "needs pseudo_label before it"),
+        ("member.resnet.batch=2", "not among train.backbones"),
         ("ensemble.thresholds=quantile", "thresholds cannot be"),
     ],
 )
@@ -69,8 +71,8 @@ def test_a_bad_setting_is_named(override, message):
 @pytest.mark.parametrize(
     "text",
     [
-        "\ufeff[train]\r\nseeds = 2\r\nhold_out = first\r\n",
-        "[Train]\n  Seeds: 2   # two\n\n    Hold-Out = 'First'\n",
+        "\ufeff[train]\r\nseeds = 2\r\nhold_out = one\r\n",
+        "[Train]\n  Seeds: 2   # two\n\n    Hold-Out = 'One'\n",
         "; mine\n[ train ]\nseeds=2 ; two\n",
     ],
 )

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from .clips import multi_hot
+from .errors import DataError
 from .features import Floats, at_level, fill, level, random_gain
 from .settings import Examples
 from .store import Store
@@ -86,6 +87,10 @@ class Material:
     classes: list[str]
     clips: pd.DataFrame
     noise: pd.DataFrame  # with a `pool` column
+
+    def __post_init__(self) -> None:
+        if not (self.clips["labels"] != "").any():
+            raise DataError("A network has no labelled audio to learn from. Check train.countries and bounding_box.")
 
 
 class Batches:

@@ -26,9 +26,9 @@ COMPILE_S = 6  # to convert one network for OpenVINO
 
 def _work_ahead(run: Run, step: str) -> tuple[float, float]:
     """Return the fixed seconds of a step that does not train, and the seconds of audio that it scores."""
-    recordings = converted(run, "recordings")
+    recordings, extra = converted(run, "recordings"), converted(run, "extra")
     lengths = recordings["end"] - recordings["start"]
-    audio_s = float(lengths.sum() + converted(run, "extra")["end"].sum())
+    audio_s = float(lengths.sum() + (extra["end"] - extra["start"]).sum())
     if step == "pseudo_label":
         return NOTEBOOK_S, audio_s * len(list_jobs(run, run.settings.get(PseudoLabel).teacher))
     if step == "mine_noise":
@@ -40,24 +40,24 @@ def _work_ahead(run: Run, step: str) -> tuple[float, float]:
         list_jobs(run, "detector") if "detector" in settings.postprocess else []
     )
     stand_ins = list_jobs(run, settings.scored_by) if settings.scored_by else []
-    held_out_s = float(lengths.clip(upper=60).sum()) / (recordings["fold"].max() + 2) + 2000
+    held_out_s = float(lengths[recordings["fold"] == run.options.fold][:2000].clip(upper=60).sum()) + 2000
     scored_s = held_out_s + float(converted(run, "soundscapes").groupby("key")["end"].max().sum())
     return NOTEBOOK_S + COMPILE_S * len(members + stand_ins), scored_s * len(members)
 
 
-def allowance(run: Run, job: Job, waiting: list[Job]) -> Callable[[float], float]:
+def allowance(run: Run, job: Job, turns: int, all_turns: int) -> Callable[[float], float]:
     """Return a function from the pace, in seconds of audio a second, to the time by which `job` should end.
 
-    `waiting` lists the jobs of its step that are still to do, itself among them.
+    Its step's jobs take `all_turns` turns, one after another, of which `turns` are left with its own.
     """
     began = time.time()
     later = run.options.wanted_steps[run.options.steps.index(job.step) + 1 :]
     work = [_work_ahead(run, step) for step in later]
     fixed_s = sum(seconds for seconds, _ in work) + 0.015 * 60 * run.options.minutes
     audio_s = sum(audio for _, audio in work)
-    own = job.settings.time_share / len(list_jobs(run, job.step))
+    own = job.settings.time_share / all_turns
     training = [step for step in later if step in training_steps(run)]
-    share = own / (own * len(waiting) + sum(run.settings.stage(step).time_share for step in training))
+    share = own / (own * turns + sum(run.settings.stage(step).time_share for step in training))
     return lambda pace: began + share * (run.deadline - began - fixed_s - audio_s / (3 * pace))
 
 # %% ../../nbs/core/budget.ipynb #0b6cbdf7

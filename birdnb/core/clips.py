@@ -8,6 +8,7 @@ __all__ = ['CLIPS', 'SECONDS', 'COLUMNS', 'SYNTHETIC', 'read_rows', 'converted',
 
 # %% ../../nbs/core/clips.ipynb #ec164512
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ from .workspace import Run
 # %% ../../nbs/core/clips.ipynb #a551b845
 CLIPS, SECONDS = "clips.csv", "seconds.csv"
 COLUMNS = ["key", "file", "start", "end", "labels", "fold"]
-_WHOLE = ("fold", "teacher_fold", "month", "step")
+_WHOLE = ("fold", "teacher_fold", "month", "second")
 _REAL = (
     "start",
     "end",
@@ -35,6 +36,7 @@ _REAL = (
     "latitude",
     "longitude",
     "score",
+    "own_score",
     "top_score",
     "bird_score",
 )
@@ -43,17 +45,22 @@ _REAL = (
 def read_rows(path: Path) -> pd.DataFrame:
     """Read a table that a phase wrote with `write_csv`."""
     header = pd.read_csv(path, nrows=0).columns
-    types = {name: "int64" if name in _WHOLE else "float64" if name in _REAL else "category" for name in header}
+    types = {name: "int64" if name in _WHOLE else "float64" if name in _REAL else str for name in header}
     rows = pd.read_csv(path, dtype=types, keep_default_na=False, na_values={name: [""] for name in _REAL})
-    for name in rows.select_dtypes("category"):
-        texts = np.array([unescape(text) for text in rows[name].cat.categories], dtype=object)
-        rows[name] = pd.Series(texts[rows[name].cat.codes], dtype=object)
+    for name in (name for name in header if types[name] is str):
+        codes, texts = pd.factorize(rows[name])
+        rows[name] = pd.Series(np.array([unescape(text) for text in texts], dtype=object)[codes], dtype=object)
     return rows
+
+
+@lru_cache(maxsize=8)
+def _read_once(path: Path, version: str) -> pd.DataFrame:
+    return read_rows(path)
 
 
 def converted(run: Run, name: str) -> pd.DataFrame:
     """Return a run's `recordings`, `noise`, `extra`, `soundscapes` or `detector` table."""
-    return read_rows(run.finished(f"convert/{name}") / CLIPS)
+    return _read_once(run.finished(f"convert/{name}") / CLIPS, run.stamp(f"convert/{name}")).copy()
 
 
 def species_table(run: Run) -> pd.DataFrame:
@@ -101,9 +108,9 @@ def read_seconds(seconds: pd.DataFrame, store: Store, label: str) -> Iterator[Fl
         yield fill(store.read(key, start, end - start), store.rate, store.rate)
 
 
-def split_seconds(rows: pd.DataFrame) -> pd.DataFrame:
-    """Cut each row into clips of one second. A row shorter than that stays whole."""
-    counts = np.maximum((rows["end"] - rows["start"] + 1e-6).to_numpy(), 1).astype(int)
+def split_seconds(rows: pd.DataFrame, seconds: float = 1) -> pd.DataFrame:
+    """Cut each row into clips of whole `seconds`. A row shorter than that stays whole."""
+    counts = np.maximum((rows["end"] - rows["start"] + 1e-6).to_numpy() / seconds, 1).astype(int)
     clips = rows.iloc[np.repeat(np.arange(len(rows)), counts)].reset_index(drop=True)
-    clips["start"] += np.arange(len(clips)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return clips.assign(end=np.minimum(clips["start"] + 1, clips["end"]))
+    clips["start"] += seconds * (np.arange(len(clips)) - np.repeat(np.cumsum(counts) - counts, counts))
+    return clips.assign(end=np.minimum(clips["start"] + seconds, clips["end"]))

@@ -38,9 +38,9 @@ class FileScores:
 def parse_threshold(threshold: float | str) -> tuple[str, float]:
     """Read `0.5`, `quantile:0.998` or `birds_per_row:0.6` as a kind and a value."""
     kind, _, text = str(threshold).strip().lower().replace("-", "_").rpartition(":")
-    most = {"": 1, "quantile": 1, "birds_per_row": np.inf}.get(kind, -1)
+    most = {"": 1, "quantile": 1, "birds_per_row": 1000}.get(kind, -1)
     value = float(pd.to_numeric(text, errors="coerce"))
-    if not 0 <= value <= most:
+    if not 0 <= value <= most or (kind and not value):
         raise SettingError(f"The threshold cannot be {threshold!r}. Write 0.5, quantile:0.998 or birds_per_row:0.6.")
     return kind or "fixed", value
 

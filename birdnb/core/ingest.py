@@ -7,14 +7,15 @@ __all__ = ['problem_table', 'ingest', 'folder_rows']
 
 # %% ../../nbs/core/ingest.ipynb #ec164512
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from .cluster import spread
 
 from .audio import find_audio
 from .errors import AudioError
-from .parallel import thread_map
 from .progress import progress
 from .store import Store, Stored
 
@@ -25,17 +26,18 @@ def problem_table(files: Iterable[str], problems: Iterable[str] | str) -> pd.Dat
     return pd.DataFrame({"file": pd.Series(list(files), dtype=object)}).assign(problem=text)
 
 
-def ingest(rows: pd.DataFrame, store: Store, label: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+def _add(store: Store, path: str) -> Stored:
+    try:
+        return store.add(path)
+    except AudioError as error:
+        return Stored("", 0, f"Skipped: {str(error).removeprefix(f'{path}: ')}")
+
+
+def ingest(rows: pd.DataFrame, store: Store, label: str, scheduler: str = "") -> tuple[pd.DataFrame, pd.DataFrame]:
     """Store the audio of `file, path, start, end` rows. Return them with a `key` for their `path`, and the problems."""
-
-    def add(path: str) -> Stored:
-        try:
-            return store.add(path)
-        except AudioError as error:
-            return Stored("", 0, f"Skipped: {str(error).removeprefix(f'{path}: ')}")
-
     paths = rows["path"].unique()
-    stored = dict(zip(paths, progress(thread_map(add, paths), label, total=len(paths), unit="file"), strict=True))
+    results = spread(partial(_add, store), paths, scheduler)
+    stored = dict(zip(paths, progress(results, label, total=len(paths)), strict=True))
     found = [stored[path] for path in rows["path"]]
     rows = rows.drop(columns="path").assign(key=[one.key for one in found])
     rows["end"] = np.minimum(rows["end"], [one.seconds for one in found])

@@ -6,9 +6,10 @@
 __all__ = ['WEIGHTS', 'SUMMARY', 'CURVE', 'fold_name', 'Job', 'trained', 'is_skipped', 'held_out_folds', 'variants', 'list_jobs',
            'by_fold', 'training_steps', 'parent_job', 'chain_rows']
 
-# %% ../../nbs/core/jobs.ipynb #843b768d
+# %% ../../nbs/core/jobs.ipynb #1f5a3162
 import re
 from dataclasses import dataclass, replace
+from itertools import product
 
 import pandas as pd
 from pydantic import TypeAdapter
@@ -17,6 +18,7 @@ from .card import Blueprint, Trained
 from .clips import converted, read_rows
 from .errors import SettingError
 from .files import read_json
+from .recipes import plain_name
 from .settings import Member, PseudoLabel, Train, phase_of
 from .workspace import Run
 
@@ -66,9 +68,17 @@ def is_skipped(run: Run, step: str) -> bool:
 def held_out_folds(run: Run, hold_out: str) -> list[int | None]:
     """Return the folds that a value of `hold_out` stands for. None is no fold at all."""
     if hold_out == "auto":
-        hold_out = "first" if converted(run, "soundscapes").empty else "none"
-    folds: list[int | None] = sorted(int(fold) for fold in converted(run, "recordings")["fold"].unique() if fold >= 0)  # type: ignore[assignment]
-    return {"each": folds, "first": folds[:1], "none": []}[hold_out] or [None]
+        hold_out = "one" if converted(run, "soundscapes").empty else "none"
+    folds = sorted(
+        int(fold) for fold in converted(run, "recordings").query("labels != ''")["fold"].unique() if fold >= 0
+    )
+    if hold_out == "none" or not folds:
+        return [None]
+    if hold_out == "each":
+        return [*folds]
+    if run.options.fold and run.options.fold not in folds:
+        raise SettingError(f"run.fold is {run.options.fold}, but the folds are {', '.join(map(str, folds))}.")
+    return [run.options.fold or folds[0]]
 
 
 def variants(run: Run, step: str) -> dict[str, tuple[str, Train]]:
@@ -76,7 +86,7 @@ def variants(run: Run, step: str) -> dict[str, tuple[str, Train]]:
     stage = run.settings.stage(step)
     if phase_of(step) != "train":
         return {name: (name, stage) for name in stage.backbones}
-    members = {name: run.settings.get(Member, "train", step, f"member.{name.lower()}") for name in stage.backbones}
+    members = {name: run.settings.get(Member, "train", step, f"member.{plain_name(name)}") for name in stage.backbones}
     return {name: (member.backbone or name, member) for name, member in members.items()}
 
 
@@ -91,8 +101,9 @@ def list_jobs(run: Run, step: str) -> list[Job]:
         # A job does not know of its fellows, so that adding one leaves the others finished.
         Job(step, variant, backbone, fold, seed, replace(settings, backbones=(variant,), seeds=1, seed=seed))
         for variant, (backbone, settings) in variants(run, step).items()
-        for seed in range(settings.seed, settings.seed + settings.seeds)
-        for fold in held_out_folds(run, settings.hold_out)
+        for seed, fold in product(
+            range(settings.seed, settings.seed + settings.seeds), held_out_folds(run, settings.hold_out)
+        )
     ]
 
 # %% ../../nbs/core/jobs.ipynb #a0b3fbb9

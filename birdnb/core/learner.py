@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.state import AcceleratorState
 from safetensors.torch import save_file
 from torch import Tensor
@@ -30,10 +30,14 @@ def start_accelerator(options: RunSettings, logs: Path) -> Accelerator:
     """Return an accelerator for the `[run]` settings. Trackers that write files put them in `logs`."""
     device = choose_device(options.device)
     precision = choose_precision(options.precision, device).replace("float32", "no")
-    AcceleratorState._reset_state()  # or a notebook could not change the precision without a new kernel
+    AcceleratorState._reset_state(True)  # or a notebook could not change device or precision without a new kernel
     try:
         accelerator = Accelerator(
-            cpu=device == "cpu", mixed_precision=precision, log_with=list(options.trackers) or None, project_dir=logs
+            cpu=device == "cpu",
+            mixed_precision=precision,
+            log_with=list(options.trackers) or None,
+            project_dir=logs,
+            kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
         )
     except ValueError as error:
         raise SettingError(f"run.trackers or run.precision: {error}") from None

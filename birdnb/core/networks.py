@@ -128,6 +128,9 @@ class Network(nn.Module):
         self, blueprint: Blueprint, *, dropout: float = 0, pretrained: bool = False, checkpoint: str = ""
     ) -> None:
         super().__init__()
+        front = (blueprint.sample_rate, blueprint.frontend.mels, blueprint.frontend.standardise)
+        if blueprint.backbone == CNN14 and front != (16_000, 64, False):
+            raise SettingError(f"{CNN14} needs 16 kHz and 64 mels that are not standardised, as in the stackup recipe.")
         self.backbone = make_backbone(blueprint.backbone, pretrained=pretrained, checkpoint=checkpoint)
         self.side = _fixed_side(self.backbone)
         self.head = HEADS[blueprint.pooling](self.backbone.num_features, blueprint.outputs, dropout)  # type: ignore[arg-type]

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['CONVERSION', 'has_bf16', 'converted', 'OpenVinoEngine']
 
-# %% ../../nbs/core/openvino_engine.ipynb #39c554ca
+# %% ../../nbs/core/openvino_engine.ipynb #a124169e
 import hashlib
+import os
 import sys
 import threading
 import warnings
@@ -16,8 +17,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from .card import Trained
+from .errors import BirdnbError
 from .features import Floats, log_mel
 from .files import atomic, cache_folder, file_digest
 from .parallel import cores
@@ -63,9 +66,14 @@ def converted(member: Trained, samples: int) -> Path:
     key = hashlib.sha256(repr([*source, plan.sample_rate, plan.frontend, samples]).encode()).hexdigest()[:24]
     folder = cache_folder() / "openvino" / key
     if not folder.is_dir():
-        with atomic(folder) as draft:
-            draft.mkdir()
-            _convert(member, samples, draft)
+        if not os.access(next(parent for parent in folder.parents if parent.exists()), os.W_OK):
+            raise BirdnbError(f"Cannot write to the cache, {cache_folder()}. Set BIRDNB_CACHE to a folder of your own.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):  # a cluster's workers may all get here at once
+            if not folder.is_dir():
+                with atomic(folder) as draft:
+                    draft.mkdir()
+                    _convert(member, samples, draft)
     return folder
 
 # %% ../../nbs/core/openvino_engine.ipynb #bbe40da4

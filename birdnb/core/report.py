@@ -69,8 +69,7 @@ def _mistakes(run: Run, card: Card, scored: Scored) -> Iterator[tuple[str, Float
         labels = ", ".join(pd.Index(found.classes)[found.truth[row]]) or "no call"
         verdict = "Missed" if found.truth[row, column] else "False alarm:"
         caption = f"{verdict} {found.classes[column]}, at {found.scores[row, column]:.2f}. {file} is labelled {labels}."
-        audio = scored.scenes.render(file, run.store)
-        yield caption, audio[round(start * run.store.rate) : round(end * run.store.rate)], start
+        yield caption, scored.scenes.render(file, run.store, start, end), start
 
 
 def _errors(run: Run, card: Card, sets: dict[str, Scored]) -> dict[str, Any] | None:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PIECE_COLUMNS', 'Scenes', 'plain_pieces', 'recordings_as_scenes', 'score_scenes']
 
-# %% ../../nbs/core/scenes.ipynb #ec164512
+# %% ../../nbs/core/scenes.ipynb #7588a30d
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from .engines import Engine, score_windows
 
 from .annotations import Labels
 from .clips import read_rows
+from .engines import Engine, score_windows
 from .features import Floats, at_level, cut_windows, fill, window_times
 from .files import read_json, write_json
 from .progress import progress
@@ -43,14 +44,22 @@ class Scenes:
         """The seconds in each scene, by name."""
         return (self.pieces["at"] + self.pieces["seconds"]).groupby(self.pieces["scene"], sort=False).max()
 
-    def render(self, scene: str, store: Store) -> Floats:
-        """Return the audio of one scene."""
-        positions, pieces = self._by_scene
-        audio = np.zeros(round(self.lengths[scene] * store.rate), np.float32)
+    def render(self, scene: str, store: Store, start_s: float = 0, end_s: float = np.inf) -> Floats:
+        """Return the audio of one scene, or of a stretch of it."""
+        (positions, pieces), rate = self._by_scene, store.rate
+        first, stop = round(start_s * rate), round(min(end_s, self.lengths[scene]) * rate)
+        audio = np.zeros(stop - first, np.float32)
         for at, seconds, level, key, start, end in pieces[positions[scene]]:
-            room = audio[round(at * store.rate) :][: round(seconds * store.rate)]
-            clip = fill(store.read(key, start, min(end - start, seconds)), len(room), store.rate)
-            room += clip if np.isnan(level) else at_level(clip, level, store.rate)
+            begins, frames = round(at * rate), round(seconds * rate)
+            low, high = max(first, begins), min(stop, begins + frames)
+            if high <= low:
+                continue
+            if np.isnan(level) and seconds <= end - start + 1e-6:  # may be a day long, so read only what is asked for
+                clip = store.read(key, start + (low - begins) / rate, (high - low) / rate)
+            else:
+                clip = fill(store.read(key, start, min(end - start, seconds)), frames, rate)
+                clip = (clip if np.isnan(level) else at_level(clip, level, rate))[low - begins : high - begins]
+            audio[low - first : low - first + len(clip)] += clip
         return audio
 
     def save(self, folder: Path) -> None:
@@ -89,7 +98,10 @@ def score_scenes(scenes: Scenes, engine: Engine, store: Store, window_s: float) 
 
     def windows() -> Iterator[Floats]:
         for scene in progress(scenes.lengths.index, "Scoring", unit="file", leave=False):
-            for batch in cut_windows([scenes.render(scene, store)], window_s, store.rate, batch=engine.batch):
+            minutes = (
+                scenes.render(scene, store, at, at + 60) for at in range(0, math.ceil(scenes.lengths[scene]), 60)
+            )
+            for batch in cut_windows(minutes, window_s, store.rate, batch=engine.batch):
                 yield from batch
 
     times = [window_times(round(seconds * store.rate), window_s, store.rate) for seconds in scenes.lengths]

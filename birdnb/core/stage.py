@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Lesson', 'train_jobs']
 
-# %% ../../nbs/core/stage.ipynb #7588a30d
+# %% ../../nbs/core/stage.ipynb #5b78c394
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -15,25 +16,28 @@ from zlib import crc32
 
 import pandas as pd
 import torch
-from .align import align
 
+from .align import align
 from .batches import Batches, Material
 from .budget import Plan, allowance
 from .card import Blueprint
+from .cluster import count_workers, spread
 from .engines import score_table
-from .errors import DataError, SettingError
-from .files import write_json
+from .errors import SettingError
+from .files import read_json, write_json
 from .jobs import CURVE, SUMMARY, WEIGHTS, Job, list_jobs, parent_job, trained
 from .learner import Learner, start_accelerator
 from .metrics import cmap, macro_auc, row_f1
 from .networks import CNN14, Network, load_network, make_backbone
+from .parallel import cores
 from .progress import say
+from .ranks import count_processes, on_each_rank
 from .recipes import STEP_COUNTS
 from .scenes import Scenes, score_scenes
 from .settings import Ensemble, MineNoise
 from .tables import write_csv
 from .torch_engine import TorchEngine
-from .training import CHECKPOINT, Loop
+from .training import CHECKPOINT, History, Loop
 from .workspace import Output, Run
 
 # %% ../../nbs/core/stage.ipynb #c88f4d83
@@ -74,28 +78,37 @@ def _recorded_plan(run: Run, job: Job) -> str:
     return run.settings.values.get(STEP_COUNTS, {}).get(job.name, "")
 
 
-def _first_plan(run: Run, job: Job, rows: int) -> Plan:
+def _first_plan(run: Run, job: Job, epoch_steps: float) -> Plan:
     if text := _recorded_plan(run, job):
         return Plan.parse(text, job.name)
-    by_epochs = math.ceil(job.settings.epochs * rows / job.settings.batch)
+    by_epochs = math.ceil(job.settings.epochs * epoch_steps)
     return Plan({0: job.settings.steps or max(by_epochs, job.settings.min_steps)})
 
 # %% ../../nbs/core/stage.ipynb #7f6ccc5e
-def _train(run: Run, job: Job, lesson: Lesson, draft: Path, finish_by: Callable[[float], float] | None) -> None:
-    settings, material = job.settings, lesson.material
-    if not (material.clips["labels"] != "").any():
-        raise DataError(f"{job.name} has no labelled audio to learn from. Check its source, region and fold.")
+def _train(run: Run, job: Job, lesson: Lesson, draft: Path, turns: tuple[int, int]) -> None:
+    """Train one network into `draft`. With several GPUs, each one's process runs this, on its part of each batch."""
+    finish_by = allowance(run, job, *turns) if run.options.minutes and not _recorded_plan(run, job) else None
+    material, batch = lesson.material, job.settings.batch
+    settings = replace(job.settings, batch=min(batch, max(4, len(material.clips) // job.settings.min_batches)))
     frontend = run.settings.frontend(settings.frontend)
     blueprint = Blueprint(WEIGHTS, job.backbone, settings.pooling, len(material.classes), run.store.rate, frontend)
     accelerator = start_accelerator(run.options, run.folder / "logs")
     learner = Learner(_first_network(run, job, blueprint), blueprint, settings, accelerator)
     seed = (job.seed, crc32(job.name.encode()), accelerator.process_index)
-    batches = Batches(material, run.store, settings, seed=seed)
-    loop = Loop(learner, batches, partial(_check, run, learner, lesson), draft, run.options.checkpoint_s)
+    batches = Batches(
+        material, run.store, replace(settings, batch=math.ceil(settings.batch / accelerator.num_processes)), seed=seed
+    )
+    loop = Loop(learner, batches, partial(_check, run, learner, lesson), draft, run.options)
     accelerator.init_trackers(job.name.replace("/", "-"), {key: str(value) for key, value in asdict(settings).items()})
-    history = loop.run(job.name, _first_plan(run, job, len(material.clips)), finish_by)
+    history = loop.run(job.name, _first_plan(run, job, len(material.clips) / settings.batch), finish_by)
     accelerator.end_training()
     accelerator.free_memory()
+    if accelerator.is_main_process:
+        _write_summary(run, replace(job, settings=settings), blueprint, history, draft)
+
+# %% ../../nbs/core/stage.ipynb #7d48775c
+def _write_summary(run: Run, job: Job, blueprint: Blueprint, history: History, draft: Path) -> None:
+    settings = job.settings
     parent, pace = parent_job(run, job), history.audio_seconds / history.seconds
     summary = {
         "blueprint": asdict(blueprint),
@@ -111,7 +124,6 @@ def _train(run: Run, job: Job, lesson: Lesson, draft: Path, finish_by: Callable[
     write_json(draft / SUMMARY, summary)
     write_csv(pd.DataFrame(history.curve), draft / CURVE)
     (draft / CHECKPOINT).unlink(missing_ok=True)
-    say(f"{job.name}: {history.done} steps, at {pace:.0f} s of audio a second.")
 
 # %% ../../nbs/core/stage.ipynb #6be81763
 def _output(run: Run, job: Job, inputs: list[str]) -> Output:
@@ -127,6 +139,22 @@ def _output(run: Run, job: Job, inputs: list[str]) -> Output:
     return run.output(job.name, settings=settings, inputs=inputs + ([parent.name] if parent else []))
 
 
+_one_training = threading.Lock()  # a worker may have several threads, but torch has one random state
+
+
+def _do_job(run: Run, lesson: Callable[[Job], Lesson], task: tuple[Job, Output, tuple[int, int]]) -> str:
+    job, output, turns = task
+    with _one_training, output.lock:
+        if not output.done:
+            if run.options.scheduler:
+                torch.set_num_threads(cores())  # Dask would leave it one
+            processes = 1 if run.options.scheduler else count_processes(run.options)
+            with output.build() as draft:
+                on_each_rank(partial(_train, run, job, lesson(job), draft, turns), processes, run.options.device)
+    summary = read_json(output.folder / SUMMARY)
+    return f"{job.name}: {summary['steps']} steps, at {summary['audio_seconds_a_second']:.0f} s of audio a second."
+
+# %% ../../nbs/core/stage.ipynb #e50e2434
 def train_jobs(run: Run, step: str, inputs: Callable[[Job], list[str]], lesson: Callable[[Job], Lesson]) -> None:
     """Train each unfinished job of a step. `inputs` names the outputs that a job's `lesson` is made from."""
     outputs = {job: _output(run, job, inputs(job)) for job in list_jobs(run, step)}
@@ -136,8 +164,9 @@ def train_jobs(run: Run, step: str, inputs: Callable[[Job], list[str]], lesson: 
         make_backbone(backbone, pretrained=True, checkpoint=run.settings.get(MineNoise).checkpoint)
     if not waiting:
         say(f"{step} is up to date.")
-    for index, job in enumerate(waiting):
-        timed = run.options.minutes and not _recorded_plan(run, job)
-        finish_by = allowance(run, job, waiting[index:]) if timed else None
-        with outputs[job].build() as draft:
-            _train(run, job, lesson(job), draft, finish_by)
+        return
+    workers = count_workers(run.options.scheduler)
+    all_turns, turns = math.ceil(len(outputs) / workers), math.ceil(len(waiting) / workers)
+    tasks = [(job, outputs[job], (turns - index // workers, all_turns)) for index, job in enumerate(waiting)]
+    for message in spread(partial(_do_job, run, lesson), tasks, run.options.scheduler, threads=1):
+        say(message)

@@ -26,10 +26,12 @@ from .workspace import Run
 
 # %% ../../nbs/core/summaries.ipynb #8e959b3e
 def recording_counts(run: Run) -> pd.DataFrame:
-    """Count each class's rows in the first fold, and in the others."""
+    """Count each class's rows in the fold that `run.fold` names, and in the others."""
     rows, classes = converted(run, "recordings"), species_table(run)["label"].tolist()
-    hot, first = multi_hot(rows["labels"], classes), (rows["fold"] == 0).to_numpy()
-    return pd.DataFrame({"other folds": hot[~first].sum(axis=0), "fold 0": hot[first].sum(axis=0)}, classes).astype(int)
+    hot, first = multi_hot(rows["labels"], classes), (rows["fold"] == run.options.fold).to_numpy()
+    return pd.DataFrame(
+        {"other folds": hot[~first].sum(axis=0), f"fold {run.options.fold}": hot[first].sum(axis=0)}, classes
+    ).astype(int)
 
 
 def plot_recordings(run: Run) -> Figure:
@@ -47,10 +49,8 @@ def verdict_counts(run: Run) -> pd.DataFrame:
 
 
 def _count_verdicts(seconds: pd.DataFrame) -> pd.DataFrame:
-    single = seconds.assign(labels=seconds["labels"].str.split(";")).explode("labels", ignore_index=True)
-    return pd.crosstab(single["labels"], single["verdict"]).reindex(
-        columns=["kept", "fallback", "rejected"], fill_value=0
-    )
+    counts = pd.crosstab(seconds["labels"], seconds["verdict"])
+    return counts.reindex(columns=["kept", "fallback", "rejected"], fill_value=0)
 
 # %% ../../nbs/core/summaries.ipynb #1f2b9e8d
 def curves(run: Run, steps: Iterable[str]) -> dict[str, pd.DataFrame]:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['CHECKPOINT', 'LOG_EVERY', 'History', 'Loop']
 
-# %% ../../nbs/core/training.ipynb #c1a51269
+# %% ../../nbs/core/training.ipynb #6fbe929f
 import math
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -14,6 +15,7 @@ from itertools import count
 from pathlib import Path
 
 import torch
+from accelerate.utils import broadcast_object_list
 from torch.utils.data import DataLoader
 
 from .batches import Batches
@@ -22,6 +24,7 @@ from .errors import BirdnbError
 from .learner import Learner
 from .parallel import cores
 from .progress import progress, say
+from .settings import RunSettings
 
 # %% ../../nbs/core/training.ipynb #16d2b386
 CHECKPOINT, LOG_EVERY = "checkpoint.pt", 10
@@ -42,9 +45,10 @@ class History:
     curve: list[dict[str, float]] = field(default_factory=list)
 
 
-def _loader(batches: Batches, first: int, device: torch.device) -> Iterator[list[torch.Tensor]]:
+def _loader(batches: Batches, first: int, device: torch.device, most: int) -> Iterator[list[torch.Tensor]]:
     """On a CPU, training has the cores, and loader processes would only take them away."""
-    workers = 0 if device.type == "cpu" else min(cores(), 8)
+    in_dask_worker = multiprocessing.current_process().daemon  # it may start no processes
+    workers = 0 if device.type == "cpu" or in_dask_worker else min(cores() // torch.cuda.device_count(), most)
     return iter(DataLoader(batches, None, sampler=count(first), num_workers=workers, pin_memory=workers > 0))  # type: ignore[arg-type]
 
 # %% ../../nbs/core/training.ipynb #89d7b10c
@@ -56,7 +60,12 @@ class Loop:
     batches: Batches
     check: Callable[[], dict[str, float]]  # held-out scores, or none
     folder: Path
-    checkpoint_s: float
+    options: RunSettings
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the process that checks and writes. With one GPU or none, it is the only one."""
+        return bool(self.learner.accelerator.is_main_process)
 
     def run(self, label: str, plan: Plan, finish_by: Callable[[float], float] | None) -> History:
         """Train to the end of `plan`, which is revised as it goes if there is a time to `finish_by`."""
@@ -64,22 +73,30 @@ class Loop:
         if (self.folder / CHECKPOINT).exists():
             history = History(**self.learner.load_checkpoint(self.folder / CHECKPOINT))
             plan = Plan(history.totals)
-            say(f"{label}: resuming from step {history.done}.")
+            if self.leads:
+                say(f"{label}: resuming from step {history.done}.")
         step_audio_s = settings.batch * self.batches.seconds * (settings.stack + 1) / 2
         pacer = finish_by and Pacer(plan, plan.total(history.done), step_audio_s, finish_by, settings.warmup_steps)
-        loader, saved_at = _loader(self.batches, history.done, self.learner.accelerator.device), time.time()
+        loader, saved_at = (
+            _loader(self.batches, history.done, self.learner.accelerator.device, self.options.loaders),
+            time.time(),
+        )
         losses: list[torch.Tensor] = []
-        with progress(None, label, initial=history.done, unit="step", smoothing=0.05) as bar:
+        with progress(None, label, initial=history.done, smoothing=0.05, disable=not self.leads) as bar:
             while history.done < plan.total(history.done):
                 losses.append(self._step(history, loader, plan))
                 if pacer:
                     pacer.after(history.done, time.time())
-                history.totals, bar.total = plan.totals, plan.total(history.done)
+                    (plan.totals,) = broadcast_object_list(
+                        [plan.totals]
+                    )  # every process keeps to the first one's clock
+                history.totals = plan.totals
+                bar.total = total = plan.total(history.done)
                 bar.update()
-                if history.done % LOG_EVERY == 0 or history.done == bar.total:
-                    self._log(history, label, float(torch.stack(losses).mean()), bar.total)
+                if history.done % LOG_EVERY == 0 or history.done == total:
+                    self._log(history, label, float(torch.stack(losses).mean()), total)
                     losses.clear()
-                    if time.time() - saved_at >= self.checkpoint_s:
+                    if self.leads and time.time() - saved_at >= self.options.checkpoint_s:
                         self.learner.save_checkpoint(self.folder / CHECKPOINT, asdict(history))
                         saved_at = time.time()
         return history
@@ -93,7 +110,7 @@ class Loop:
         loss = self.learner.learn(batch, settings.learning_rate * factor)
         history.done += 1
         history.seconds += time.perf_counter() - began
-        history.audio_seconds += batch[0].numel() / self.batches.rate
+        history.audio_seconds += batch[0].numel() * self.learner.accelerator.num_processes / self.batches.rate
         return loss
 
     def _log(self, history: History, label: str, loss: float, total: int) -> None:
@@ -101,7 +118,7 @@ class Loop:
             raise BirdnbError(f"{label}: the loss is {loss} at step {history.done}. Try a lower learning_rate.")
         settings, scores = self.learner.settings, {}
         due = history.done * settings.checks // total
-        if history.done == total or (due > history.checks and history.done > settings.warmup_steps):
+        if self.leads and (history.done == total or (due > history.checks and history.done > settings.warmup_steps)):
             history.checks, scores = due, self.check()
             best = settings.keep == "best" and "row_f1" in scores
             if scores["row_f1"] >= history.kept_score if best else history.done == total:

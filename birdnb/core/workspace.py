@@ -10,6 +10,7 @@ import glob
 import hashlib
 import json
 import math
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -17,8 +18,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from filelock import BaseFileLock, FileLock
+
 from .errors import BirdnbError
-from .files import file_digest, move_into_place, read_json, remove, write_json
+from .files import atomic, file_digest, move_into_place, read_json, remove, write_json
 from .recipes import Settings
 from .settings import NOTEBOOKS, Convert, RunSettings, phase_of
 from .store import Store
@@ -32,30 +35,55 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, default=asdict, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def _copy(source: Path, target: Path) -> None:
+    with atomic(target) as draft:
+        shutil.copytree(source, draft)
+
+# %% ../../nbs/core/workspace.ipynb #29c2c02a
 @dataclass(frozen=True)
 class Output:
-    """The folder that one piece of work fills."""
+    """The folder that one piece of work fills. `shared` is where the runs of a batch keep a copy for one another."""
 
     folder: Path
     fingerprint: str
+    shared: Path | None = None
 
     @property
     def done(self) -> bool:
-        """Whether the folder was made from these very settings and inputs."""
-        return (self.folder / DONE).is_file() and read_json(self.folder / DONE)["fingerprint"] == self.fingerprint
+        """Whether the folder was made from these very settings and inputs, here or by another run of the batch."""
+        if (self.folder / DONE).is_file() and read_json(self.folder / DONE)["fingerprint"] == self.fingerprint:
+            return True
+        if self.shared and self.shared.is_dir():
+            _copy(self.shared, self.folder)
+            return True
+        return False
+
+    @property
+    def lock(self) -> BaseFileLock:
+        """Held while the output is built. Whoever holds it around `done` too will not repeat another's work."""
+        guarded = self.shared or self.folder
+        guarded.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(guarded.with_name(f".{guarded.name}.lock"), is_singleton=True)
 
     @contextmanager
     def build(self) -> Iterator[Path]:
         """Yield the draft folder, and put it in place if the block ends well."""
         draft = self.folder.with_name(f"{self.folder.name}.draft-{self.fingerprint}")
-        for stale in self.folder.parent.glob(f"{glob.escape(self.folder.name)}.draft-*"):
-            if stale != draft:
-                remove(stale)
-        draft.mkdir(parents=True, exist_ok=True)
-        yield draft
-        stamp = digest([file_digest(path) for path in sorted(draft.rglob("[!.]*")) if path.is_file()])
-        write_json(draft / DONE, {"fingerprint": self.fingerprint, "stamp": stamp})
-        move_into_place(draft, self.folder)
+        with self.lock:
+            for stale in self.folder.parent.glob(f"{glob.escape(self.folder.name)}.draft-*"):
+                if stale != draft:
+                    remove(stale)
+            draft.mkdir(parents=True, exist_ok=True)
+            yield draft
+            for scrap in draft.glob(".*"):  # half-written when an earlier try was killed
+                remove(scrap)
+            stamp = digest(
+                [file_digest(path) for path in sorted(draft.rglob("*")) if path.is_file() and path.name != DONE]
+            )
+            write_json(draft / DONE, {"fingerprint": self.fingerprint, "stamp": stamp})
+            move_into_place(draft, self.folder)
+            if self.shared and not self.shared.is_dir():
+                _copy(self.folder, self.shared)
 
 # %% ../../nbs/core/workspace.ipynb #c5301693
 @dataclass(frozen=True)
@@ -74,7 +102,9 @@ class Run:
     @cached_property
     def store(self) -> Store:
         """The run's decoded audio."""
-        return Store(self.folder / "work" / "audio", self.settings.get(Convert).sample_rate)
+        return Store(
+            Path(self.options.shared or self.folder / "work") / "audio", self.settings.get(Convert).sample_rate
+        )
 
     def finished(self, name: str) -> Path:
         """Return the folder of an output that must be there by now."""
@@ -84,7 +114,13 @@ class Run:
             raise BirdnbError(f"{folder} is missing: {notebook} has to run first, as an earlier step of run.steps.")
         return folder
 
+    def stamp(self, name: str) -> str:
+        """Return the hash of a finished output's contents."""
+        return str(read_json(self.finished(name) / DONE)["stamp"])
+
     def output(self, name: str, *, settings: Any, inputs: Iterable[str] = ()) -> Output:
         """Return the output `name`, as made from `settings` and from the finished outputs named in `inputs`."""
-        stamps = {other: read_json(self.finished(other) / DONE)["stamp"] for other in inputs}
-        return Output(self.folder / "work" / name, digest([settings, stamps]))
+        stamps = {other: self.stamp(other) for other in inputs}
+        fingerprint = digest([settings, stamps])
+        shared = Path(self.options.shared, name, fingerprint) if self.options.shared else None
+        return Output(self.folder / "work" / name, fingerprint, shared)

@@ -15,8 +15,9 @@ import pandas as pd
 from ..core.annotations import read_labels
 from ..core.audio import write_wav
 from ..core.catalogue import Catalogue, read_catalogue
-from ..core.clips import CLIPS, COLUMNS, SYNTHETIC
+from ..core.clips import CLIPS, COLUMNS, SYNTHETIC, split_seconds
 from ..core.errors import DataError
+from ..core.export import EXPORT_MARK
 from ..core.files import write_json
 from ..core.folds import assign_folds
 from ..core.ingest import folder_rows, ingest, problem_table
@@ -24,8 +25,9 @@ from ..core.matching import match_files
 from ..core.progress import say
 from ..core.scenes import plain_pieces
 from ..core.settings import Convert, Detector
+from ..core.species import label_key
 from ..core.synth import synthetic_noise
-from ..core.tables import join_labels, split_labels, write_csv
+from ..core.tables import join_labels, read_table, split_labels, write_csv
 from ..core.workspace import Run, digest
 
 # %% ../../nbs/01_convert.ipynb #0cefc788
@@ -37,14 +39,19 @@ class Intake:
     problems: list[pd.DataFrame] = field(default_factory=list)
     keys: set[str] = field(default_factory=set)
 
-    def take(self, rows: pd.DataFrame, source: str) -> pd.DataFrame:
-        """Store the audio of `rows`. Return those that can be used."""
-        rows, problems = ingest(rows, self.run.store, f"Converting {source}")
+    def take(self, rows: pd.DataFrame, source: str, unlike: set[str] | None = None) -> pd.DataFrame:
+        """Store the audio of `rows`. Return those that can be used, and whose keys are new, or not in `unlike`."""
+        rows, problems = ingest(rows, self.run.store, f"Converting the {source}", self.run.options.scheduler)
         self.note(source, problems)
         if rows.empty:
             first = problems.iloc[0]
             raise DataError(f"No file of the {source} can be read. {first['file']}: {first['problem']}")
-        rows = self.drop(rows, rows["key"].isin(self.keys), source, "the same sound is in an earlier input.")
+        rows = self.drop(
+            rows,
+            rows["key"].isin(self.keys if unlike is None else unlike),
+            source,
+            "the same sound is in an earlier input.",
+        )
         self.keys.update(rows["key"])
         return rows
 
@@ -57,11 +64,11 @@ class Intake:
         self.note(source, problem_table(rows.loc[unwanted, "file"].unique(), f"Skipped: {why}"))
         return rows[~unwanted].reset_index(drop=True)
 
-    def catalogue(self, path: str, source: str) -> Catalogue:
+    def catalogue(self, path: str, source: str, unlike: set[str] | None = None) -> Catalogue:
         """Read and store a training set in any layout."""
         found = read_catalogue(Path(path))
         self.note(source, found.problems)
-        return Catalogue(self.take(found.recordings, source), found.species, found.problems)
+        return Catalogue(self.take(found.recordings, source, unlike), found.species, found.problems)
 
 
 def _with_folds(rows: pd.DataFrame, folds: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -80,22 +87,41 @@ def _synthetic_noise(run: Run) -> Path:
     return output.folder
 
 
+def _noise_folds(rows: pd.DataFrame, folder: Path, recordings: pd.DataFrame, folds: int, seed: int) -> pd.DataFrame:
+    """Deal out a pool in blocks, so that an hour of it weighs as an hour, and a single file can serve every fold."""
+    rows = _with_folds(rows, folds, seed)[0]
+    if (folder / "labels.csv").is_file() and (folder / EXPORT_MARK).is_file():  # cut from the training recordings
+        table = read_table(folder / "labels.csv", expect=["source"])
+        source = rows["file"].map(dict(zip(table["filename"], table["source"], strict=True)))
+        own = source.map(dict(zip(recordings["file"], recordings["fold"], strict=True)))
+        return rows.assign(fold=own.fillna(rows["fold"]).astype(int))
+    blocks = split_seconds(rows, 10)
+    return blocks if len(rows) >= folds else blocks.assign(fold=np.arange(len(blocks)) * folds // len(blocks))
+
+
 def _noise(intake: Intake, recordings: pd.DataFrame) -> pd.DataFrame:
     run, folds = intake.run, max(2, recordings["fold"].max() + 1)
     folders = {f"noise{number}": Path(path) for number, path in enumerate(run.options.noise, 1)}
     pools = []
     for pool, folder in (folders | {SYNTHETIC: _synthetic_noise(run)}).items():
         if len(rows := intake.take(folder_rows(folder), "noise")):
-            pools.append(_with_folds(rows, folds, run.settings.get(Convert).seed)[0].assign(pool=pool))
+            pools.append(
+                _noise_folds(rows, folder, recordings, folds, run.settings.get(Convert).seed).assign(pool=pool)
+            )
     empty = recordings[(recordings["labels"] == "") & (recordings["secondary"] == "")]
     return pd.concat([*pools, empty.assign(pool="unlabelled")])[[*COLUMNS, "pool"]]
 
-# %% ../../nbs/01_convert.ipynb #5556af90
+# %% ../../nbs/01_convert.ipynb #3ef3433c
+def _labels_by_name(species: pd.DataFrame) -> dict[str, str]:
+    rows = species.to_numpy()
+    return {label_key(names[column]): names[0] for column in (2, 1, 0) for names in rows if names[column]}
+
+
 def _extra(intake: Intake, main: Catalogue) -> pd.DataFrame:
     extra = intake.catalogue(intake.run.options.extra, "extra")
-    known = {name.casefold(): names[0] for names in main.species.itertuples(index=False) for name in names if name}
+    known = _labels_by_name(main.species)
     label_of = {
-        names[0]: next((known[name.casefold()] for name in names if name.casefold() in known), "")
+        names[0]: next((known[label_key(name)] for name in names if label_key(name) in known), "")
         for names in extra.species.itertuples(index=False)
     }
     rows, own = extra.recordings.copy(), main.recordings
@@ -116,8 +142,8 @@ def _extra(intake: Intake, main: Catalogue) -> pd.DataFrame:
     )
 
 
-def _detector_data(intake: Intake, path: str) -> pd.DataFrame:
-    rows = intake.catalogue(path, "detector data").recordings
+def _detector_data(intake: Intake, path: str, soundscapes: pd.DataFrame) -> pd.DataFrame:
+    rows = intake.catalogue(path, "detector data", unlike=set(soundscapes["key"])).recordings
     empty = rows["labels"].str.casefold().str.replace(r"[\W_]", "", regex=True).isin(["", "nobird", "nobirds"])
     settings = intake.run.settings.get(Convert)
     return _with_folds(rows.assign(labels=np.where(empty, "", "bird")), settings.folds, settings.seed)[0][COLUMNS]
@@ -131,13 +157,30 @@ def _labels_path(run: Run) -> Path:
     return next((folder.parent / name for name in names if (folder.parent / name).is_file()), folder)
 
 
-def _soundscapes(intake: Intake) -> tuple[pd.DataFrame, pd.DataFrame, str]:
+def _in_our_words(truth: pd.DataFrame, species: pd.DataFrame, source: Path) -> pd.DataFrame:
+    """Respell labels that give a class by another of its names."""
+    known = _labels_by_name(species)
+    heard = {label for cell in truth["labels"].unique() for label in split_labels(cell)}
+    if heard and not any(label_key(label) in known for label in heard):
+        raise DataError(
+            f"No label in {source} ({', '.join(sorted(heard)[:3])}) is a class of the training set "
+            f"({', '.join(species['label'][:3])}). Use the same labels, or give their names in a species.csv."
+        )
+
+    def respell(cell: str) -> str:
+        return join_labels(known.get(label_key(label), label) for label in split_labels(cell))
+
+    return truth.assign(labels=truth["labels"].map(respell), unsure=truth["unsure"].map(respell))
+
+
+def _soundscapes(intake: Intake, species: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame, str]:
     """Return the labelled files, their labels, and the kind of those."""
     rows, labels = folder_rows(Path(intake.run.options.soundscapes)), read_labels(_labels_path(intake.run))
     paths = match_files(labels.table["file"].unique(), rows["path"])
     if not paths:
         raise DataError(f"{_labels_path(intake.run)} labels no recording in {intake.run.options.soundscapes}.")
     truth = intake.drop(labels.table, ~labels.table["file"].isin(paths), "soundscapes", "labelled, but not found.")
+    truth = _in_our_words(truth, species, _labels_path(intake.run))
     truth["file"] = truth["file"].map(paths).map(dict(zip(rows["path"], rows["file"], strict=True)))
     rows = intake.take(rows[rows["file"].isin(truth["file"])], "soundscapes")
     length = truth["file"].map(dict(zip(rows["file"], rows["end"], strict=True)))
@@ -163,14 +206,15 @@ def convert(run: Run) -> None:
     main = intake.catalogue(run.options.data, "training set")
     recordings, notes = _with_folds(main.recordings, settings.folds, settings.seed)
     _save(run, "recordings", recordings, species=main.species, notes=notes)
-    files, truth, kind = _soundscapes(intake) if run.options.soundscapes else (nothing, nothing, "")
+    files, truth, kind = _soundscapes(intake, main.species) if run.options.soundscapes else (nothing, nothing, "")
     _save(run, "soundscapes", files, kind, truth=truth, pieces=plain_pieces(files, files["file"]))
     _save(run, "noise", _noise(intake, recordings))
     main = Catalogue(recordings, main.species, main.problems)
     _save(run, "extra", _extra(intake, main) if run.options.extra else recordings[:0])
     detector_data = run.settings.get(Detector).data
-    _save(run, "detector", _detector_data(intake, detector_data) if detector_data else nothing)
-    run.store.keep(intake.keys)
+    _save(run, "detector", _detector_data(intake, detector_data, files) if detector_data else nothing)
+    if not run.options.shared:
+        run.store.keep(intake.keys)
     problems = pd.concat(intake.problems)[["input", "file", "problem"]]
     write_csv(problems, run.folder / "problems.csv")
     minutes = (recordings["end"] - recordings["start"]).sum() / 60

@@ -19,7 +19,7 @@ from ..core.card import Blueprint, Card, write_card
 from ..core.clips import converted, is_synthetic, species_table
 from ..core.engines import combine, open_engine
 from ..core.files import read_json, write_json
-from ..core.held_out import SCORES, SETS, Scored, join_folds, measure, read_sets
+from ..core.held_out import SCORES, SETS, Scored, best_set, join_folds, measure, read_sets
 from ..core.jobs import Job, by_fold, fold_name, list_jobs, trained
 from ..core.metrics import cmap
 from ..core.model import Model
@@ -96,10 +96,10 @@ def _score_held_out(run: Run, settings: Ensemble) -> None:
 
 # %% ../../nbs/07_ensemble.ipynb #d15329c8
 def _fitted(card: Card, sets: dict[str, Scored], settings: Ensemble) -> Card:
-    if not sets:
+    if not (name := best_set(sets)):
         say("Nothing was held out, so the thresholds could not be fitted and the model has no scores.")
         return card
-    name, best = next(iter(sets.items()))
+    best = sets[name]
     steps = [step for step in settings.postprocess if step != "place"]
     postprocess = fit_postprocess(
         best.raw, best.scores, best.files, window_s=card.window_s, bird=best.bird, steps=steps
@@ -136,7 +136,7 @@ def _write_model(run: Run, settings: Ensemble, folder: Path) -> None:
         ranges=ranges.to_json() if ranges else None,
         precision="bf16" if lost is not None and lost < MAX_LOSS else "float32",
         names=species.to_dict("index"),
-        about=about | {"bf16_cmap_lost": lost},
+        about=about | {"bf16_cmap_lost": lost, "settings": run.settings.shareable()},
     )
     card = _fitted(card, read_sets(run.folder), settings)
     if card.postprocess.detector:
@@ -152,7 +152,7 @@ def ensemble(run: Run) -> Card:
     _score_held_out(run, settings)
     members = [job.name for job in list_jobs(run, settings.members) + _detectors(run, settings)]
     output = run.output("ensemble/model", settings=[settings, members], inputs=[SCORES, "convert/recordings", *members])
-    output = replace(output, folder=run.folder / "model")
+    output = replace(output, folder=run.folder / "model", shared=None)
     if not output.done:
         with output.build() as draft:
             _write_model(run, settings, draft)

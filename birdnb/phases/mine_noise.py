@@ -94,11 +94,18 @@ def pick_noise(seconds: pd.DataFrame, settings: MineNoise) -> pd.DataFrame:
     return noise[[*COLUMNS, "pool", "teacher_fold", "bird_score", "top_score"]]
 
 
+def _judged_seconds(run: Run, chain: str) -> pd.DataFrame:
+    """Return each second once, as rejected only if all its labels were. Every chain has the same seconds."""
+    rows = read_rows(run.finished(f"pseudo_label/{chain}") / SECONDS)
+    rows.loc[rows["second"].isin(rows.loc[rows["verdict"] != "rejected", "second"]), "verdict"] = "kept"
+    return rows.drop_duplicates("second", ignore_index=True)
+
+
 def mine_noise(run: Run) -> None:
     """Write each fold's table of noise clips."""
     settings, bird_scores = run.settings.get(MineNoise), None
     for chain in map(fold_name, by_fold(run, run.settings.get(PseudoLabel).teacher)):
-        seconds = read_rows(run.finished(f"pseudo_label/{chain}") / SECONDS)  # the same seconds in every chain
+        seconds = _judged_seconds(run, chain)
         bird_scores = _tag(run, seconds, settings) if bird_scores is None else bird_scores
         limits = [settings.max_bird_score, settings.max_species_score]
         output = run.output(f"mine_noise/{chain}", settings=limits, inputs=["mine_noise/tags", f"pseudo_label/{chain}"])

@@ -22,32 +22,36 @@ from ..core.torch_engine import TorchEngine
 from ..core.workspace import Run
 
 # %% ../../nbs/03_pseudo_label.ipynb #b5299596
-def _score_seconds(run: Run, rows: pd.DataFrame, teachers: list[Job], threshold: float) -> pd.DataFrame:
-    seconds, classes = split_seconds(rows.loc[rows["labels"] != "", COLUMNS]), species_table(run)["label"].to_numpy()
-    networks = [trained(run, job) for job in teachers]
+def _score_seconds(run: Run, seconds: pd.DataFrame, teachers: list[Job]) -> pd.DataFrame:
+    classes, networks = species_table(run)["label"].to_numpy(), [trained(run, job) for job in teachers]
     engine = TorchEngine.load(networks, device=run.options.device, precision=run.options.precision)
     codes, cells = pd.factorize(seconds["labels"])
-    allowed, labels, top_score = multi_hot(cells, list(classes)), [], []
-    score: list[float] = []
+    labelled, parts, done = multi_hot(cells, list(classes)), [], 0
     for windows in in_batches(read_seconds(seconds, run.store, "Labelling"), 4 * engine.batch):
-        scores = np.mean(engine(windows), axis=0)
-        own = np.where(allowed[codes[len(score) : len(score) + len(scores)]], scores, -1)
-        chosen = own >= np.minimum(own.max(axis=1, keepdims=True), threshold)
-        labels += [";".join(classes[row]) for row in chosen]
-        score += own.max(axis=1).tolist()
-        top_score += scores.max(axis=1).tolist()
-    return seconds.assign(labels=labels, score=np.round(score, 5), top_score=np.round(top_score, 5))
+        scores, own = np.mean(engine(windows), axis=0), labelled[codes[done : done + len(windows)]]
+        rows, columns = np.nonzero(own)
+        parts.append((done + rows, columns, scores[rows, columns], (scores * own).max(1)[rows], scores.max(1)[rows]))
+        done += len(windows)
+    rows, columns, score, own_score, top_score = map(np.concatenate, zip(*parts, strict=True))
+    return seconds.iloc[rows].assign(labels=classes[columns], score=score, own_score=own_score, top_score=top_score)
 
 # %% ../../nbs/03_pseudo_label.ipynb #cf723e38
 def verdicts(seconds: pd.DataFrame, held_out: pd.Series, settings: PseudoLabel) -> np.ndarray:
     """Return `kept`, `fallback` or `rejected` for each second."""
-    kept = (seconds["score"] >= seconds["top_score"]) & (seconds["score"] >= settings.threshold)
+    kept = (seconds["own_score"] >= seconds["top_score"]) & (seconds["score"] >= settings.threshold)
     groups = (seconds["score"] + kept).groupby([seconds["labels"], held_out])
     needed = np.where(held_out, np.ceil(settings.min_clips / 10), settings.min_clips)
     best = groups.rank(ascending=False, method="first") <= np.minimum(needed, np.ceil(groups.transform("size") / 2))
-    return np.select([kept, best & ~seconds["labels"].str.contains(";")], ["kept", "fallback"], "rejected")
+    return np.select([kept, best], ["kept", "fallback"], "rejected")
 
-# %% ../../nbs/03_pseudo_label.ipynb #a1db456d
+# %% ../../nbs/03_pseudo_label.ipynb #0def88d4
+def _one_row_each(calls: pd.DataFrame) -> pd.DataFrame:
+    """Merge the rows of a second in which several of its recording's species call."""
+    several = calls[calls["second"].duplicated(keep=False)].groupby("second")["labels"].agg(";".join).to_dict()
+    clips = calls.drop_duplicates("second")
+    return clips.assign(labels=[several.get(*row) for row in zip(clips["second"], clips["labels"], strict=True)])
+
+
 def _label_fold(run: Run, fold: int | None, settings: PseudoLabel) -> None:
     teachers = {
         "recordings": by_fold(run, settings.teacher)[fold],
@@ -57,16 +61,21 @@ def _label_fold(run: Run, fold: int | None, settings: PseudoLabel) -> None:
     output = run.output(f"pseudo_label/{fold_name(fold)}", settings=replace(settings, export=False), inputs=inputs)
     if output.done:
         return
-    sets = [(rows, jobs) for name, jobs in teachers.items() if len(rows := converted(run, name))]
-    seconds = pd.concat([_score_seconds(run, rows, jobs, settings.threshold) for rows, jobs in sets], ignore_index=True)
+    parts, first = [], 0
+    for name, jobs in teachers.items():
+        if len(rows := converted(run, name).query("labels != ''")):
+            seconds = split_seconds(rows[COLUMNS])
+            parts.append(_score_seconds(run, seconds.assign(second=first + seconds.index), jobs))
+            first += len(seconds)
+    seconds = pd.concat(parts, ignore_index=True)
     seconds["teacher_fold"] = -1 if fold is None else fold
     seconds["verdict"] = verdicts(seconds, seconds["fold"] == fold, settings)
-    clips = seconds[seconds["verdict"] != "rejected"]
+    clips = _one_row_each(seconds[seconds["verdict"] != "rejected"])
     with output.build() as draft:
         write_csv(seconds, draft / SECONDS)
         write_csv(clips, draft / CLIPS)
-    short = clips.loc[(clips["verdict"] == "fallback") & (clips["fold"] != fold), "labels"].nunique()
-    say(f"{fold_name(fold)}: {len(clips):,} of {len(seconds):,} seconds are calls; {short} species fell back.")
+    short = seconds.loc[(seconds["verdict"] == "fallback") & (seconds["fold"] != fold), "labels"].nunique()
+    say(f"{fold_name(fold)}: {len(clips):,} of {first:,} seconds are calls; {short} species fell back.")
 
 
 def pseudo_label(run: Run) -> None:
@@ -76,5 +85,4 @@ def pseudo_label(run: Run) -> None:
     for fold in folds:
         _label_fold(run, fold, settings)
     if settings.export:
-        seconds = chain_rows(run, "pseudo_label", SECONDS)
-        export_clips(seconds[seconds["verdict"] != "rejected"], run.store, run.folder / "exports" / "calls")
+        export_clips(chain_rows(run, "pseudo_label", CLIPS), run.store, run.folder / "exports" / "calls")

@@ -18,7 +18,7 @@ from ..core.align import Aligned
 from ..core.bootstrap import drop_silent_files, nested_bootstrap
 from ..core.card import CARD, Card, read_card
 from ..core.files import atomic, file_digest, read_json, write_json, write_text
-from ..core.held_out import SCORES, SETS, Scored, read_sets
+from ..core.held_out import SCORES, SETS, Scored, best_set, read_sets
 from ..core.media import picture
 from ..core.metrics import cmap
 from ..core.places import allowed_classes
@@ -78,8 +78,7 @@ def validate(run: Run) -> dict[str, Any]:
     output = run.output("validate/report", settings=[run.settings.values, *map(file_digest, sources)], inputs=[SCORES])
     if not output.done:
         sets = read_sets(run.folder)
-        best = [(name, scored) for name, scored in sets.items() if scored.raw.truth.any()][:1]
-        validation = _validation(run, card, *best[0]) if best else None
+        validation = _validation(run, card, best, sets[best]) if (best := best_set(sets)) else None
         metrics: dict[str, Any] = {"scores": card.scores}
         if validation:
             metrics |= {key: validation[key] for key in ("set", "bootstrap")}

@@ -14,38 +14,31 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from ..core.bootstrap import paired_bootstrap
-from ..core.card import read_card
+from ..core.card import Card, read_card
 from ..core.errors import DataError, SettingError
 from ..core.files import atomic
 from ..core.held_out import SETS, Scored, measure, read_sets
 from ..core.plots import BLUE, GREY, canvas, plain
-from ..core.recipes import read_ini
 from .session import RUN_FILE
 
 # %% ../../nbs/tools/compare.ipynb #2d0d3b7b
-def _scene_sounds(scored: Scored) -> set[tuple[str, str]]:
-    pieces = scored.scenes.pieces
-    return {(name, own.round(3).to_csv(index=False)) for name, own in pieces.groupby("scene")}
+def _scene_sounds(scored: Scored, name: str) -> set[tuple[str, str]]:
+    """A key depends on the sample rate, so real recordings go by their names and times."""
+    pieces = scored.scenes.pieces.drop(columns=[] if name == "synthetic" else ["key"]).round(1)
+    return {(scene, own.to_csv(index=False)) for scene, own in pieces.groupby("scene")}
 
 
 def _common(sets: Sequence[dict[str, Scored]]) -> tuple[str, set[str]]:
     for name in ("soundscapes", "recordings", "synthetic"):
         if all(name in own for own in sets) and (
-            shared := set.intersection(*(_scene_sounds(own[name]) for own in sets))
+            shared := set.intersection(*(_scene_sounds(own[name], name) for own in sets))
         ):
             return name, {scene for scene, _ in shared}
     raise DataError("These runs held out no audio in common. Give them the same folds or soundscapes.")
 
 
-def _differing_settings(runs: Sequence[Path]) -> pd.DataFrame:
-    flat = [
-        {
-            f"{section}.{key}": text
-            for section, values in read_ini(run / RUN_FILE).items()
-            for key, text in values.items()
-        }
-        for run in runs
-    ]
+def _differing_settings(runs: Sequence[Path], cards: Sequence[Card]) -> pd.DataFrame:
+    flat = [card.about["settings"] for card in cards]
     table = pd.DataFrame(flat, index=list(map(str, runs))).fillna("").T
     return table[table.nunique(axis=1) > 1]
 
@@ -78,7 +71,7 @@ def compare(runs: Sequence[str | Path]) -> Comparison:
             line |= {"difference": gap.difference, "low": gap.low, "high": gap.high, "verdict": verdict}
         lines.append(line)
     table = pd.DataFrame(lines).reindex(columns=[*lines[0], "difference", "low", "high", "verdict"])
-    return Comparison(table, _differing_settings(folders), f"{SETS[name]}, {len(scenes):,} files")
+    return Comparison(table, _differing_settings(folders, cards), f"{SETS[name]}, {len(scenes):,} files")
 
 # %% ../../nbs/tools/compare.ipynb #80d52edf
 def format_comparison(comparison: Comparison) -> str:

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import papermill
-from filelock import FileLock, Timeout
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
@@ -30,7 +29,7 @@ from ..core.progress import RELAY, RELAY_IS_TERMINAL
 from ..core.recipes import STEP_COUNTS, Settings
 from ..core.settings import NOTEBOOKS, phase_of
 from ..core.workspace import Run
-from .session import DEADLINE, check_folder, open_run
+from .session import DEADLINE, alone_in, check_folder, open_run
 
 # %% ../../nbs/tools/runner.ipynb #ac291389
 class OwnKernel(AsyncKernelManager):
@@ -118,21 +117,11 @@ def _write_repeat(run: Run) -> None:
     )
 
 
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / ".lock", blocking=False):
-            yield
-    except Timeout:
-        raise BirdnbError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
-
-
 def run_recipe(out: Path, settings: Settings, *, began: float | None = None) -> Run:
     """Execute every step of a run, or those up to and including `run.until`."""
     began = began or time.time()
     check_folder(out, settings)
-    with _alone_in(out):
+    with alone_in(out):
         run = open_run(out, settings, began=began)
         steps = run.options.wanted_steps
         for number, step in enumerate(steps, 1):
