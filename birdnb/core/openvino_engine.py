@@ -97,6 +97,8 @@ class OpenVinoEngine:
             key: np.load(folder / "filters.npy") for key, folder in zip(self.frontends, folders, strict=True)
         }
         self.local = threading.local()
+        # OpenVINO's bindings set themselves up in their first call, and deadlock if two threads make it together.
+        self(np.zeros((1, round(window_s * members[0].blueprint.sample_rate)), np.float32))
 
     def __call__(self, windows: Floats) -> list[Floats]:
         """Return (windows, classes) probabilities from each network."""

@@ -39,8 +39,10 @@ def _ablation(run: Run, card: Card, name: str, scored: Scored, rows: Aligned) ->
     )
     steps = steps[steps["step"].isin(["none", *run.settings.get(Ensemble).postprocess])].reset_index(drop=True)
     if name == "soundscapes" and card.ranges is not None and run.options.sites:
-        place_of = read_sites(Path(run.options.sites)).place
-        allowed = allowed_classes(Ranges.from_json(card.ranges), card.classes, set(scored.files), place_of)
+        sites, folder = read_sites(Path(run.options.sites)), Path(run.options.soundscapes)
+        allowed = allowed_classes(
+            Ranges.from_json(card.ranges), card.classes, set(scored.files), lambda file: sites.place(str(folder / file))
+        )
         found = rows.with_scores(scored.processed(card) * np.stack([allowed[file] for file in scored.files]))
         best_f1 = f1_curve(found.truth, found.scores, found.known).best()[1]
         steps.loc[len(steps)] = ["place", 1.0, best_f1, cmap(found.truth, found.scores, found.known)]

@@ -163,7 +163,11 @@ def _add_scoring(evaluate: argparse.ArgumentParser, compare: argparse.ArgumentPa
 def _kaggle(args: argparse.Namespace) -> int:
     from birdnb.phases.publish import publish
 
-    given = {name: getattr(args, name) for name in ("competition", "minutes") if getattr(args, name) is not None}
+    given = {
+        name: getattr(args, name)
+        for name in ("competition", "minutes", "threshold", "python")
+        if getattr(args, name) is not None
+    }
     publish(args.model, id=args.id, out=args.out, push=args.push, public=args.public, **given)
     return 0
 
@@ -175,6 +179,8 @@ def _add_kaggle(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", type=Path, required=True, help="the folder to write")
     add("--competition", metavar="SLUG", help="the competition that the notebook submits to")
     add("--minutes", metavar="M", type=float, help="the submission's time limit")
+    add("--threshold", metavar="T", help="as for predict, in the years that want yes or no")
+    add("--python", metavar="X.Y", help="Kaggle's Python, for the wheels; default: 3.12")
     add("--push", action="store_true", help="upload it, or a new version of it, with the kaggle client")
     add("--public", action="store_true", help="make a new dataset public; the default is private")
     parser.set_defaults(function=_kaggle)
