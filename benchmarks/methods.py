@@ -68,7 +68,18 @@ def longcrop(data: Path, out: Path) -> None:
 
 def clips(data: Path, out: Path) -> None:
     """Check held-out pseudo-labels and mined noise against the calls that people marked."""
-    run = train(data, "nips4b", out, "stackup", 5, "convert.folds=2", "--until", "mine_noise")
+    run = train(
+        data,
+        "nips4b",
+        out,
+        "stackup",
+        0,
+        "convert.folds=2",
+        "train.steps=250",
+        "detector.steps=120",
+        "--until",
+        "mine_noise",
+    )
     events = read_labels(data / "nips4b" / "events.csv").table
     calls = {
         name: own[own["labels"].isin([*species_table(run)["label"], "Unknown"])] for name, own in events.groupby("file")
@@ -98,7 +109,7 @@ def clips(data: Path, out: Path) -> None:
 def france(data: Path, out: Path) -> None:
     """Train on focal recordings, and validate on field clips."""
     field = ["--soundscapes", data / "nips4b" / "train" / "audio", "--soundscape-labels", data / "france" / "field.csv"]
-    run = train(data, "france", out, "longcrop", 6, "train.seeds=1", *field)
+    run = train(data, "france", out, "longcrop", 0, "train.seeds=1", "train.steps=300", "detector.steps=60", *field)
     show("france", held_out(run))
     show("france bootstrap", read_json(out / "metrics.json")["bootstrap"])
 

@@ -16,6 +16,15 @@ TINY = [
     *("detector.backbones=test_resnet", "detector.pretrained=no", "detector.steps=2", "detector.batch=4"),
     *("train.checks=1", "convert.folds=2", "mix_cv.items=8", "validate.mistakes=2", "run.device=cpu"),
 ]
+os.environ["OMP_WAIT_POLICY"] = "passive"  # two workers share the cores, and torch's threads would spin
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests that share a costly fixture on one worker."""
+    for item in items:
+        for name in {"demo", "traced"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,8 +57,8 @@ def command(*args, **options):
 
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
-    """The real `birdnb demo`, run once, in a folder with no settings.ini."""
+    """The real `birdnb demo`, in a folder with no settings.ini. With no time limit, a slow machine learns as much."""
     folder = tmp_path_factory.mktemp("demo")
-    result = command("demo", cwd=folder)
+    result = command("demo", "--set", "run.minutes=0", cwd=folder)
     assert result.returncode == 0, result.stderr
     return folder / "outputs" / "demo"

@@ -36,7 +36,8 @@ class Stub:
     def with_members(self, count):
         return replace(self, card=replace(self.card, members=self.card.members[:count]))
 
-    def engine(self, windows):
+    @property
+    def engine(self):
         self.log["now"] += self.compile_s * max(len(self.card.members) - self.log["compiled"], 0)
         self.log["compiled"] = max(len(self.card.members), self.log["compiled"])
 

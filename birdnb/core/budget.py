@@ -36,13 +36,13 @@ def _work_ahead(run: Run, step: str) -> tuple[float, float]:
     if step != "ensemble":
         return NOTEBOOK_S, 0
     settings = run.settings.get(Ensemble)
-    members = list_jobs(run, settings.members) + (
-        list_jobs(run, "detector") if "detector" in settings.postprocess else []
-    )
+    members = list_jobs(run, settings.members)
+    detectors = list_jobs(run, "detector") if "detector" in settings.postprocess else []
     stand_ins = list_jobs(run, settings.scored_by) if settings.scored_by else []
     held_out_s = float(lengths[recordings["fold"] == run.options.fold][:2000].clip(upper=60).sum()) + 2000
     scored_s = held_out_s + float(converted(run, "soundscapes").groupby("key")["end"].max().sum())
-    return NOTEBOOK_S + COMPILE_S * len(members + stand_ins), scored_s * len(members)
+    passes = 2 * (len(members) + 2 * len(detectors))  # in two precisions; a detector's mels may be far larger
+    return NOTEBOOK_S + COMPILE_S * len(members + stand_ins + detectors), scored_s * passes
 
 
 def allowance(run: Run, job: Job, turns: int, all_turns: int) -> Callable[[float], float]:

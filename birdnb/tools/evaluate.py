@@ -7,7 +7,6 @@ __all__ = ['MAX_GRID_WINDOWS', 'TITLES', 'evaluate', 'format_results']
 
 # %% ../../nbs/tools/evaluate.ipynb #16a7e84e
 import math
-import re
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ import pandas as pd
 
 from ..core.align import KEYS, align, label_matrix, match_spans, pair_files
 from ..core.annotations import END, FILE, LABEL, ROW_ID, START, Labels, read_label_table, read_labels, table_labels
+from ..core.competition import split_bird_rows
 from ..core.errors import DataError, SettingError
 from ..core.metrics import cmap, macro_auc, nocall_f1, padded_cmap, row_f1
 from ..core.postprocess import rows_by_file
@@ -65,14 +65,12 @@ _ANSWERS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 
 def _targets(table: pd.DataFrame) -> pd.DataFrame:
     row_id, target = need_column(table, ROW_ID), need_column(table, ["target"])
-    parts = table[row_id].str.extract(re.compile(r"^(.+)_([^_]+)(_\d+)$"))
-    for cell in table[row_id][parts[0].isna()].iloc[:1]:
-        raise cell_error(table, row_id, cell, "which is not file_bird_second")
+    windows, birds = split_bird_rows(table, row_id)
     for cell in table[row_id][table[row_id].duplicated()].iloc[:1]:
         raise cell_error(table, row_id, cell, "which occurs twice")
     answers = table.assign(**{target: [_ANSWERS.get(cell.casefold(), cell) for cell in table[target]]})
-    long = _windows(table[[row_id]].assign(**{row_id: parts[0] + parts[2]}))
-    wide = long.assign(bird=parts[1], score=_scores(answers, target)).pivot(index=KEYS, columns="bird", values="score")
+    long = _windows(table[[row_id]].assign(**{row_id: windows}))
+    wide = long.assign(bird=birds, score=_scores(answers, target)).pivot(index=KEYS, columns="bird", values="score")
     for row, column in np.argwhere(wide.isna().to_numpy())[:1]:
         file, _, end = wide.index[row]
         raise DataError(f"{table.attrs['path']} has no row {file}_{wide.columns[column]}_{end:g}.")
