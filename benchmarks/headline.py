@@ -1,6 +1,6 @@
 """The default recipe beside its peers: accuracy against OpenSoundscape, and prediction speed against BirdNET.
 
-python benchmarks/headline.py DATA PEERS_PYTHON OUT
+python benchmarks/headline.py DATA PEERS_PYTHON OUT [accuracy] [speed]
 
 docs/benchmarks.md describes DATA and the peers' environment. Training that is already finished in OUT is not done
 again; prediction is always timed afresh.
@@ -47,22 +47,28 @@ def opensoundscape(data: Path, python: Path, out: Path) -> dict[str, float]:
     return {name: cmap(out / f"{name}.scores.csv", place / f"{name}.csv") for name in TEST_SETS}
 
 
-def main(data: Path, python: Path, out: Path) -> None:
-    """Measure everything, and print it beside the targets."""
-    train, run = data / "puerto-rico" / "train", out / "default"
-    timed(BIRDNB, "run", train, "--noise", data / "noise" / "train", "--minutes", 12, "--out", run)
-    ours, theirs = test_scores(run, data), opensoundscape(data, python, out / "opensoundscape")
+def accuracy(data: Path, python: Path, out: Path) -> None:
+    """Train both, and score them."""
+    inputs = [data / "puerto-rico" / "train", "--noise", data / "noise" / "train"]
+    timed(BIRDNB, "run", *inputs, "--minutes", 12, "--out", out / "default")
+    show("cmAP of birdnb", test_scores(out / "default", data))
+    show("cmAP of OpenSoundscape", opensoundscape(data, python, out / "opensoundscape"))
+
+
+def speed(data: Path, python: Path, out: Path) -> None:
+    """Time BirdNET once, and the model that `accuracy` trained three times in each precision."""
     audio = four_hours(data / "puerto-rico" / "test", out / "four-hours")
-    seconds = {"BirdNET": timed(python, PEERS / "birdnet.py", audio, train / "train_metadata.csv", out / "birdnet.csv")}
+    species = data / "puerto-rico" / "train" / "train_metadata.csv"
+    seconds = {"BirdNET": timed(python, PEERS / "birdnet.py", audio, species, out / "birdnet.csv")}
     for precision in ("auto", "float32"):
-        predict = [BIRDNB, "predict", run / "model", audio, "--precision", precision, "--out", out / "detections.csv"]
-        seconds[f"birdnb {precision}"] = statistics.median(timed(*predict) for _ in range(3))
-    show("cmAP of birdnb", ours)
-    show("cmAP of OpenSoundscape", theirs)
+        predict = [BIRDNB, "predict", out / "default" / "model", audio, "--out", out / "detections.csv"]
+        seconds[f"birdnb {precision}"] = statistics.median(timed(*predict, "--precision", precision) for _ in range(3))
     show("Seconds for 4 hours", seconds)
     show("Times as fast as BirdNET", {name: seconds["BirdNET"] / own for name, own in seconds.items()})
-    show("Targets", TARGETS)
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:4]))
+    parts = {"accuracy": accuracy, "speed": speed}
+    for part in sys.argv[4:] or parts:
+        parts[part](*map(Path, sys.argv[1:4]))
+    show("Targets", TARGETS)

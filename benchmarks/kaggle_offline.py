@@ -23,7 +23,6 @@ from birdnb.core.audio import find_audio, read_audio
 from birdnb.core.card import write_card
 from birdnb.core.files import remove
 from birdnb.core.model import Model
-from birdnb.core.pace import try_out
 from birdnb.phases.publish import publish
 from birdnb.tools.demo_data import make_demo_data
 
@@ -128,7 +127,6 @@ def check(mock: Mock, model: Path, submission: Path) -> str:
     assert len(found) == found["row_id"].nunique() and set(found["row_id"]) == set(mock.rows["row_id"]), "wrong rows"
     assert list(found["row_id"][:3]) == list(mock.visible["row_id"]), "the sample's rows do not come first"
     paths = [path for file in mock.rows["file"].unique() for path in mock.folder.glob(f"test_*/{file}")]
-    try_out(own)
     scans = {Path(one.file).name: one.scores for one in (own.scan(paths) if paths else []) if len(one.starts)}
     found, limits, calls = found.set_index("row_id"), pd.Series(own.card.thresholds), 0
     for row in mock.rows.itertuples():

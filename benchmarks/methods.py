@@ -75,8 +75,8 @@ def clips(data: Path, out: Path) -> None:
         "stackup",
         0,
         "convert.folds=2",
-        "train.steps=250",
-        "detector.steps=120",
+        "train.steps=200",
+        "detector.steps=100",
         "--until",
         "mine_noise",
     )
@@ -109,7 +109,7 @@ def clips(data: Path, out: Path) -> None:
 def france(data: Path, out: Path) -> None:
     """Train on focal recordings, and validate on field clips."""
     field = ["--soundscapes", data / "nips4b" / "train" / "audio", "--soundscape-labels", data / "france" / "field.csv"]
-    run = train(data, "france", out, "longcrop", 0, "train.seeds=1", "train.steps=300", "detector.steps=60", *field)
+    run = train(data, "france", out, "longcrop", 0, "train.seeds=1", "train.steps=240", "detector.steps=40", *field)
     show("france", held_out(run))
     show("france bootstrap", read_json(out / "metrics.json")["bootstrap"])
 

@@ -49,10 +49,30 @@ class Labels:
     table: pd.DataFrame
     kind: str
 
-# %% ../../nbs/core/annotations.ipynb #d3cab44b
-FILE = ("filename", "file", "filepath", "path", "audio file", "audio path", "sound files", "recording", "audio")
+# %% ../../nbs/core/annotations.ipynb #715d494c
+FILE: tuple[str, ...] = (
+    "filename",
+    "file",
+    "filepath",
+    "path",
+    "audio file",
+    "audio path",
+    "sound files",
+    "recording",
+    "audio",
+)
 FILE += ("itemid", "file id", "begin path", "begin file")
-LABEL = ("labels", "label", "ebird_code", "primary_label", "species code", "species", "birds", "hasbird", "annotation")
+LABEL: tuple[str, ...] = (
+    "labels",
+    "label",
+    "ebird_code",
+    "primary_label",
+    "species code",
+    "species",
+    "birds",
+    "hasbird",
+    "annotation",
+)
 LABEL += ("class", "category", "common name", "scientific name")
 START = ("start", "start (s)", "start time", "start time (s)", "begin time (s)", "time start", "onset", "onset (s)")
 END = ("end", "end (s)", "end time", "end time (s)", "time end", "offset", "offset (s)", "stop")
@@ -83,7 +103,7 @@ def _label_column(table: pd.DataFrame) -> str:
     if len(text) != 1:
         found = f"could have its species in {' or '.join(text)}" if text else "has no column of species"
         raise DataError(f"{table.attrs['path']} {found}. Give them in a column named Species.")
-    return text[0]
+    return str(text[0])
 
 # %% ../../nbs/core/annotations.ipynb #724e1685
 _HASBIRD = dict.fromkeys(["1", "1.0", "true", "yes"], "bird") | dict.fromkeys(["0", "0.0", "false", "no"], "")

@@ -84,7 +84,7 @@ def species_table(rows: pd.DataFrame, listed: pd.DataFrame) -> pd.DataFrame:
 
 def secondary_classes(rows: pd.DataFrame, species: pd.DataFrame) -> list[str]:
     """Return each row's secondary labels as classes, less those that are no class or are among its own labels."""
-    classes = {}
+    classes: dict[str, str] = {}
     for label, scientific, common, alias in species.itertuples(index=False):
         classes |= {label_key(name): label for name in (scientific, common, f"{scientific}_{common}", alias)}
     classes |= {label_key(label): label for label in species["label"]}
