@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from annotated_types import Len, Predicate
-from .postprocess import PostProcess
 from pydantic import TypeAdapter, ValidationError
 
 from .errors import DataError
 from .files import read_json, write_json
+from .postprocess import PostProcess
 from .settings import Count, FrontEnd, Seconds
 
 # %% ../../nbs/core/card.ipynb #c541c9cc

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from .cluster import spread
 
 from .audio import find_audio
+from .cluster import spread
 from .errors import AudioError
 from .progress import progress
 from .store import Store, Stored
