@@ -67,16 +67,16 @@ def longcrop(data: Path, out: Path) -> None:
 
 
 def clips(data: Path, out: Path) -> None:
-    """Check held-out pseudo-labels and mined noise against the calls that people marked."""
+    """Check pseudo-labels and mined noise against the calls that people marked."""
     run = train(
         data,
         "nips4b",
         out,
         "stackup",
         0,
-        "convert.folds=2",
-        "train.steps=200",
-        "detector.steps=100",
+        "train.hold_out=one",
+        "train.steps=750",
+        "detector.steps=250",
         "--until",
         "mine_noise",
     )

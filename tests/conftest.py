@@ -16,7 +16,7 @@ TINY = [
     *("detector.backbones=test_resnet", "detector.pretrained=no", "detector.steps=2", "detector.batch=4"),
     *("train.checks=1", "convert.folds=2", "mix_cv.items=8", "validate.mistakes=2", "run.device=cpu"),
 ]
-os.environ["OMP_WAIT_POLICY"] = "passive"  # two workers share the cores, and torch's threads would spin
+os.environ["OMP_NUM_THREADS"] = "1"  # two workers share the cores, and torch's threads would wait on one another
 
 
 @pytest.hookimpl(tryfirst=True)

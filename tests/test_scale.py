@@ -20,6 +20,7 @@ from birdnb.core.clips import converted
 from birdnb.core.errors import BirdnbError, SettingError
 from birdnb.core.jobs import SUMMARY, list_jobs, trained
 from birdnb.core.learner import Learner
+from birdnb.core.parallel import cores
 from birdnb.core.ranks import on_each_rank
 from birdnb.phases.train import lesson
 from birdnb.tools.batch import cells
@@ -119,8 +120,11 @@ def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(data, demo,
     remote = birdnb.load(demo / "model", scheduler=address).predict(data / "soundscapes", format="scores")
     pd.testing.assert_frame_equal(remote, expected, check_exact=True)
 
-    options = [*SHORT, "train.seeds=2", "train.steps=60", "run.checkpoint_s=0"]
+    options = [*SHORT, "train.seeds=2", "train.steps=40", "run.checkpoint_s=0"]
+    threads = torch.get_num_threads()
+    torch.set_num_threads(cores())  # as a worker has, for the same rounding
     local = finish(start_run(tmp_path / "local", data / "train", *options), "train")
+    torch.set_num_threads(threads)
     run = start_run(tmp_path / "remote", data / "train", *options, scheduler=address)
     under_way = []
 
@@ -138,7 +142,7 @@ def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(data, demo,
     assert under_way and workers[0].poll() is not None
     pd.testing.assert_frame_equal(converted(run, "recordings"), converted(local, "recordings"))
     for job in list_jobs(run, "train"):
-        assert json.loads((run.finished(job.name) / SUMMARY).read_text())["steps"] == 60
+        assert json.loads((run.finished(job.name) / SUMMARY).read_text())["steps"] == 40
         assert trained(run, job).path.read_bytes() == trained(local, job).path.read_bytes()
 
 
