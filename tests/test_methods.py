@@ -147,6 +147,9 @@ def test_the_published_rules():
         verdict=verdicts, bird_score=[0, 0, 0, 0, 1], key="", file="", start=0, end=1, fold=0, teacher_fold=0
     )
     assert mine_noise.pick_noise(seconds, MineNoise()).index.tolist() == [3]
+    timid = seconds.assign(bird_score=[0.9, 0.9, 0.9, 0.38, 0.45])
+    assert mine_noise.pick_noise(timid, MineNoise()).index.tolist() == [3]
+    assert mine_noise.pick_noise(seconds.assign(bird_score=0.6), MineNoise()).empty
 
 
 def test_stackup_needs_no_noise_and_no_extra_data(data, tmp_path):

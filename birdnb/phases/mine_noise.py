@@ -89,7 +89,8 @@ def _tag(run: Run, seconds: pd.DataFrame, settings: MineNoise) -> pd.Series:
 # %% ../../nbs/04_mine_noise.ipynb #a323caa6
 def pick_noise(seconds: pd.DataFrame, settings: MineNoise) -> pd.DataFrame:
     """Return the seconds that both judges take for noise, and that no species has fallen back on."""
-    quiet = (seconds["bird_score"] < settings.max_bird_score) & (seconds["top_score"] < settings.max_species_score)
+    limit = max(settings.max_bird_score, min(seconds["bird_score"].quantile(0.1), 0.5))
+    quiet = (seconds["bird_score"] <= limit) & (seconds["top_score"] < settings.max_species_score)
     noise = seconds[quiet & (seconds["verdict"] == "rejected")].assign(labels="", pool="mined")
     return noise[[*COLUMNS, "pool", "teacher_fold", "bird_score", "top_score"]]
 
