@@ -6,7 +6,7 @@ import pytest
 
 from birdnb.core.align import Aligned
 from birdnb.core.bootstrap import _resampled_cmaps, drop_silent_files, nested_bootstrap, paired_bootstrap
-from birdnb.core.errors import DataError, SettingError
+from birdnb.core.errors import DataError
 from birdnb.core.metrics import cmap, row_f1
 from birdnb.core.postprocess import PostProcess
 from birdnb.core.thresholds import KINDS
@@ -54,15 +54,14 @@ def test_only_the_step_that_gains_is_kept():
     aligned = soundscapes(0.9)
     bird = aligned.truth.any(axis=1).astype(float)
     aligned = aligned.with_scores(np.where(bird[:, None], aligned.scores, 0.95))  # fooled by every silent row
-    table, options = (aligned.scores, aligned.rows["file"].to_numpy()), {"window_s": 5, "bird": bird}
-    fitted = fit_postprocess(aligned, *table, **options, steps=["file_mean", "neighbours", "detector"])
+    every = Candidates(aligned.scores, aligned.rows["file"].to_numpy(), 5, bird)
+    fitted = fit_postprocess(aligned, every)
     assert fitted == PostProcess(detector=0.5)
-    assert fit_postprocess(aligned, *table, window_s=5, steps=["detector"]) == PostProcess()
-    gains = ablation(aligned, *table, **options, postprocess=fitted).set_index("step")
+    assert fit_postprocess(aligned, replace(every, bird=None, steps=["detector"])) == PostProcess()
+    gains = ablation(aligned, replace(every, steps=["place", "detector"]), fitted).set_index("step")
+    assert gains.index.tolist() == ["none", "detector"]
     assert gains.loc["none", "row_f1"] < 0.9 and gains.loc["detector"].tolist() == [0.5, 1, 1]
-    assert nested_bootstrap(aligned, candidates=Candidates(*table, **options)).min == 1
-    with pytest.raises(SettingError, match="Did you mean neighbours"):
-        fit_postprocess(aligned, *table, window_s=5, steps=["neighbors"])
+    assert nested_bootstrap(aligned, candidates=every).min == 1
 
 
 def test_resampled_cmap_is_the_cmap_of_the_repeated_rows():

@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 
 from .align import Aligned
-from .errors import SettingError, suggest
 from .metrics import cmap
 from .postprocess import PostProcess
 from .thresholds import F1Curve, f1_curve
@@ -25,18 +24,13 @@ GRID = {"file_mean": (0, 0.3, 1.0), "neighbours": (0, 0.1, 0.2), "detector": (0,
 
 @dataclass(frozen=True, eq=False)
 class Candidates(Mapping[PostProcess, np.ndarray]):
-    """The scores (windows, classes) that each setting of the named `steps` makes of `window_scores`."""
+    """The scores (windows, classes) that each setting of `steps` makes of `window_scores`. `place` has none."""
 
     window_scores: np.ndarray
     files: np.ndarray
     window_s: float
     bird: np.ndarray | None = None
     steps: Sequence[str] = tuple(GRID)
-
-    def __post_init__(self) -> None:
-        for step in self.steps:
-            if step not in GRID:
-                raise SettingError(f"{step!r} is not a post-processing step. {suggest(step, GRID)}")
 
     def __iter__(self) -> Iterator[PostProcess]:
         steps = [step for step in GRID if step in self.steps and (step != "detector" or self.bird is not None)]
@@ -68,33 +62,18 @@ def best_candidate(curves: Mapping[PostProcess, F1Curve], sample: np.ndarray | N
     )
 
 
-def fit_postprocess(
-    aligned: Aligned,
-    window_scores: np.ndarray,
-    files: np.ndarray,
-    *,
-    window_s: float,
-    bird: np.ndarray | None = None,
-    steps: Sequence[str],
-) -> PostProcess:
-    """Fit the named steps. `window_scores`, `files` and `bird` follow the score table that was aligned."""
-    return best_candidate(candidate_curves(aligned, Candidates(window_scores, files, window_s, bird, steps)))
+def fit_postprocess(aligned: Aligned, candidates: Candidates) -> PostProcess:
+    """Return the best setting. The candidates' windows are those of the score table that was aligned."""
+    return best_candidate(candidate_curves(aligned, candidates))
 
 # %% ../../nbs/core/tuning.ipynb #89b4fd30
-def ablation(
-    aligned: Aligned,
-    window_scores: np.ndarray,
-    files: np.ndarray,
-    *,
-    window_s: float,
-    bird: np.ndarray | None = None,
-    postprocess: PostProcess,
-) -> pd.DataFrame:
+def ablation(aligned: Aligned, candidates: Candidates, postprocess: PostProcess) -> pd.DataFrame:
     """Return `step, strength, row_f1, cmap` with no step, then as each is added. Row F1 is at its best threshold."""
     setting, lines = PostProcess(), []
-    for step, strength in {"none": 0, **{step: getattr(postprocess, step) for step in GRID}}.items():
+    strengths = {step: getattr(postprocess, step) for step in GRID if step in candidates.steps}
+    for step, strength in {"none": 0, **strengths}.items():
         setting = replace(setting, **{step: strength}) if strength else setting
-        scores = aligned.with_scores(setting.apply_table(window_scores, files, window_s=window_s, bird=bird)).scores
+        scores = aligned.with_scores(candidates[setting]).scores
         _, f1 = f1_curve(aligned.truth, scores, aligned.known).best()
         lines.append((step, float(strength), f1, cmap(aligned.truth, scores, aligned.known)))
     return pd.DataFrame(lines, columns=["step", "strength", "row_f1", "cmap"])

@@ -34,7 +34,7 @@ from ..core.sittings import NOISE, Sitting, detector_jobs, sittings
 from ..core.tables import write_csv
 from ..core.teacher_head import head_name
 from ..core.thresholds import fit_thresholds
-from ..core.tuning import fit_postprocess
+from ..core.tuning import Candidates, fit_postprocess
 from ..core.weighing import blend_sets, copy_teacher
 from ..core.workspace import Run
 
@@ -108,10 +108,8 @@ def _fitted(card: Card, sets: dict[str, Scored], settings: Ensemble) -> Card:
         say("Nothing was held out, so the thresholds could not be fitted and the model has no scores.")
         return card
     best = sets[name]
-    steps = [step for step in settings.postprocess if step != "place"]
-    postprocess = fit_postprocess(
-        best.raw, best.scores, best.files, window_s=card.window_s, bird=best.bird, steps=steps
-    )
+    candidates = Candidates(best.scores, best.files, card.window_s, best.bird, settings.postprocess)
+    postprocess = fit_postprocess(best.raw, candidates)
     card = replace(card, postprocess=postprocess, about=card.about | {"fitted_on": SETS[name].lower()})
     values = _thresholds(card, sets, name, settings)
     card = replace(card, thresholds=dict(zip(card.classes, map(float, values), strict=True)))

@@ -33,11 +33,8 @@ from ..core.tuning import Candidates, ablation
 from ..core.workspace import Run
 
 # %% ../../nbs/08_validate.ipynb #3bba4904
-def _ablation(run: Run, card: Card, name: str, scored: Scored, rows: Aligned) -> pd.DataFrame:
-    steps = ablation(
-        rows, scored.scores, scored.files, window_s=card.window_s, bird=scored.bird, postprocess=card.postprocess
-    )
-    steps = steps[steps["step"].isin(["none", *run.settings.get(Ensemble).postprocess])].reset_index(drop=True)
+def _ablation(run: Run, card: Card, name: str, scored: Scored, rows: Aligned, candidates: Candidates) -> pd.DataFrame:
+    steps = ablation(rows, candidates, card.postprocess)
     if name == "soundscapes" and card.ranges is not None and run.options.sites:
         sites, folder = read_sites(Path(run.options.sites)), Path(run.options.soundscapes)
         allowed = allowed_classes(
@@ -53,7 +50,7 @@ def _validation(run: Run, card: Card, name: str, scored: Scored) -> dict[str, An
     settings = run.settings.get(Validate)
     several_rows = bool(scored.raw.rows["file"].duplicated().any())
     rows = drop_silent_files(scored.raw) if several_rows else scored.raw
-    steps = [step for step in run.settings.get(Ensemble).postprocess if step != "place"]
+    steps = run.settings.get(Ensemble).postprocess
     candidates = Candidates(scored.scores, scored.files, card.window_s, scored.bird, steps)
     value = settings.threshold or None
     result = nested_bootstrap(rows, candidates=candidates, kind=settings.thresholds, value=value, seed=settings.seed)
@@ -64,7 +61,7 @@ def _validation(run: Run, card: Card, name: str, scored: Scored) -> dict[str, An
         "dropped_silent": several_rows,
         "thresholds": f"{settings.thresholds.replace('_', ' ')}{f' {value:g}' if value else ''}",
         "bootstrap": {key: one for key, one in asdict(result).items() if key != "scores"},
-        "ablation": _ablation(run, card, name, scored, rows),
+        "ablation": _ablation(run, card, name, scored, rows, candidates),
         "plot": picture(plot_validation(sweep, result.scores, result.nocall), "Threshold sweep and bootstrap"),
     }
 
