@@ -127,7 +127,7 @@ def check(mock: Mock, model: Path, submission: Path) -> str:
     assert len(found) == found["row_id"].nunique() and set(found["row_id"]) == set(mock.rows["row_id"]), "wrong rows"
     assert list(found["row_id"][:3]) == list(mock.visible["row_id"]), "the sample's rows do not come first"
     paths = [path for file in mock.rows["file"].unique() for path in mock.folder.glob(f"test_*/{file}")]
-    scans = {Path(one.file).name: one.scores for one in (own.scan(paths) if paths else []) if len(one.starts)}
+    scans = {Path(one.file).name: one.scores for one in own.scan(paths) if len(one.starts)}
     found, limits, calls = found.set_index("row_id"), pd.Series(own.card.thresholds), 0
     for row in mock.rows.itertuples():
         windows = scans.get(row.file, np.zeros((4, len(limits))))

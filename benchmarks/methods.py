@@ -46,10 +46,11 @@ def detector_auc(run: Run, data: Path) -> dict[str, float]:
     engine = open_engine(
         [trained(run, job) for job in list_jobs(run, "detector")], window_s=5, device="cpu", precision="float32"
     )
-    scanned = Scanner(engine, rate=run.store.rate, window_s=5, members=1).scan(
+    works = Scanner(engine, rate=run.store.rate, window_s=5, members=1).works(
         [data / "nips4b" / "test" / name for name in truth["file"]]
     )
-    return {"ROC-AUC": macro_auc(truth[["labels"]].to_numpy() != "", np.array([[one.scores.max()] for one in scanned]))}
+    scores = np.array([[np.concatenate(work.parts)[:, 0].max()] for work in works])
+    return {"ROC-AUC": macro_auc(truth[["labels"]].to_numpy() != "", scores)}
 
 
 def stackup(data: Path, out: Path) -> None:

@@ -25,11 +25,13 @@ from birdnb.core.audio import write_wav
 from birdnb.core.card import Blueprint, Card, write_card
 from birdnb.core.detections import parse_threshold
 from birdnb.core.errors import SettingError
+from birdnb.core.held_out import Scored
 from birdnb.core.journal import Journal, Work
 from birdnb.core.outputs import _workroom
 from birdnb.core.postprocess import PostProcess
 from birdnb.core.recorders import recorder_name, start_time
 from birdnb.core.settings import FrontEnd
+from birdnb.core.submission import submit
 from birdnb.tools.cli import main
 
 RATE = 1000
@@ -41,7 +43,7 @@ FORMATS = ["csv", "scores", "raven", "audacity"]
 class Engine:
     """A class's score is one sample of the window. After `limit` windows it calls `snap`."""
 
-    threads, batch = 2, 2
+    threads, batch, rates = 2, 2, ()
 
     def __init__(self, limit=np.inf, snap=None, classes=3):
         self.seen, self.limit, self.snap, self.classes = [], limit, snap, classes
@@ -316,6 +318,24 @@ def test_a_journal_cut_anywhere_keeps_its_whole_records(share, junk):
     whole = round(share * size) * 4 // size
     np.testing.assert_array_equal(again.recall(work.path, work.key).parts, work.parts[:whole])
     assert len(file.getvalue()) == whole * size // 4
+
+
+def test_a_submission_goes_on_past_a_link_to_nothing(capsys):
+    record("comp/test_soundscapes/b.wav", 5, (0, "wren"))
+    Path("comp/test_soundscapes/a.wav").symlink_to("gone.wav")
+    Path("comp/sample_submission.csv").write_text("row_id,wren\na_5,0\nb_5,0\n")
+    table = submit(birdnb.load("model"), Path("comp"), Path("submission.csv"))
+    assert table.to_numpy().tolist() == [["a_5", 0], ["b_5", 0.75]]
+    assert "a.wav: Skipped" in "".join(capsys.readouterr())
+
+
+def test_a_run_scores_digital_silence_as_prediction_does():
+    make_model(postprocess=PostProcess(file_mean=1, neighbours=0.2))
+    record("gap.wav", 15, (0, "wren"), (2, "wren"))
+    model, raw = birdnb.load("model"), np.float32([[0.75, 0, 0], [0, 0, 0], [0.75, 0, 0]])
+    table = model.predict("gap.wav", format="scores")
+    held_out = Scored(None, CLASSES, table.iloc[:, :3], raw, np.ones(3)).processed(model.card)
+    assert table["wren"].tolist() == held_out[:, 0].tolist() == pytest.approx([0.8, 0, 0.8])
 
 
 def test_postprocessing_by_a_few_classes_changes_nothing(survey, monkeypatch):

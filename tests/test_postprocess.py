@@ -33,8 +33,8 @@ def test_edges_keep_their_level():
 
 
 def test_the_steps_run_in_order():
-    result = PostProcess(1, 0.1, 0.5).apply(np.array([[0.8], [0.0]]), window_s=5, bird=np.array([1.0, 0.0]))
-    assert result[:, 0] == pytest.approx([0.9 * 0.88 + 0.1 * 0.4, (0.1 * 0.88 + 0.9 * 0.4) / 2])
+    result = PostProcess(1, 0.1, 0.5).apply(np.array([[0.6], [0.2]]), window_s=5, bird=np.array([1.0, 0.0]))
+    assert result[:, 0] == pytest.approx([0.9 * 0.76 + 0.1 * 0.52, (0.1 * 0.76 + 0.9 * 0.52) / 2])
 
 
 def test_a_strength_out_of_range_is_refused():

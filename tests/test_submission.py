@@ -42,7 +42,7 @@ class Stub:
         self.log["compiled"] = max(len(self.card.members), self.log["compiled"])
 
     def scan(self, files, place_of=None):
-        for file in files:
+        for file in map(str, files):
             self.log["now"] += self.read_s + self.member_s * len(self.card.members)
             self.log["members"].append(len(self.card.members))
             self.log["places"].append(place_of and place_of(file))

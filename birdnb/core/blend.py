@@ -32,6 +32,7 @@ class TeacherEngine:
     """Scores windows with the head, and then with the teacher, which gives 0 to the classes that it lacks."""
 
     batch = 2
+    rates: tuple[int, ...] = ()
 
     def __init__(self, teacher: Teacher, columns: Sequence[int], head: Path, rate: int) -> None:
         self.teacher, self.columns, self.head, self.rate = teacher, np.array(columns), load_file(head), rate
@@ -66,7 +67,7 @@ class BlendEngine:
     weights: Weights
 
     def __post_init__(self) -> None:
-        self.threads, self.batch = self.teacher.threads, self.teacher.batch
+        self.threads, self.batch, self.rates = self.teacher.threads, self.teacher.batch, self.teacher.rates
         self.turns = threading.Semaphore(self.networks.threads)  # torch takes one caller at a time
 
     @classmethod

@@ -24,13 +24,11 @@ from .parallel import thread_map
 
 # %% ../../nbs/core/engines.ipynb #7bfa3072
 class Engine(Protocol):
-    """Turns (windows, samples) into (windows, classes) probabilities, one array for each of its networks.
-
-    It may also list the `rates`, besides its networks' own, at which it takes audio.
-    """
+    """Turns (windows, samples) into (windows, classes) probabilities, one array for each of its networks."""
 
     threads: int  # how many calls it can serve at once
     batch: int  # how many windows it likes in a call
+    rates: tuple[int, ...]  # those at which it takes audio, besides its networks' own
 
     def __call__(self, windows: Floats) -> list[Floats]: ...
 
@@ -47,7 +45,7 @@ def open_engine(members: Sequence[Trained], *, window_s: float, device: str, pre
             return TorchEngine.load(members, device="cuda", precision="float32")
     return OpenVinoEngine(members, window_s=window_s, precision=precision if has_bf16() else "float32")
 
-
+# %% ../../nbs/core/engines.ipynb #0730050b
 def in_batches(windows: Iterable[Floats], size: int) -> Iterator[Floats]:
     """Stack windows of one length into arrays of up to `size`."""
     windows = iter(windows)

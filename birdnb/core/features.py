@@ -45,9 +45,11 @@ def cut_windows(blocks: Iterable[Floats], window_s: float, rate: int, *, batch: 
         for first in range(0, len(windows), batch):
             yield windows[first : first + batch]
         before, rest = windows[-1] if len(windows) else before, rest[windows.size :]
-    if len(rest):
+    if len(before) and 0 < len(rest) < SCRAP_S * rate:
+        yield np.zeros((1, size), np.float32)
+    elif len(rest):
         tail = np.concatenate([before, rest])[-max(len(rest), min(rate, size)) :]
-        yield fill(tail * bool(len(rest) >= SCRAP_S * rate or not len(before)), size, rate)[None]
+        yield fill(tail, size, rate)[None]
 
 
 def window_times(frames: int, window_s: float, rate: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -81,7 +81,7 @@ def write_prediction(
     with _workroom(out.resolve(), model.method(request.channel)) as (journal, draft):
         if journal.records and (keys := set(map(journal.key, files)) & journal.records.keys()):
             tell(f"Going on from an earlier run, which finished {len(keys & journal.finished):,} of the files.")
-        with closing(model.scan_files(files, request.place_of, channel=request.channel, journal=journal)) as scanned:
+        with closing(model.scan(files, request.place_of, channel=request.channel, journal=journal)) as scanned:
             tables = request.tables(watched(scanned), model.card, files)
             if request.format == "raven":
                 frontends = [member.frontend for member in model.card.members]

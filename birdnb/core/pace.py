@@ -9,6 +9,7 @@ __all__ = ['AIM', 'STOP', 'TRIAL', 'members_that_fit', 'scan_within']
 import math
 from collections import deque
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from time import time
 
 from .detections import FileScores
@@ -47,7 +48,7 @@ def scan_within(
     model, waiting, audio_left_s = _compiled(model, aim), deque(lengths), sum(lengths.values())
     while waiting and time() < stop:
         members, started, heard_s = len(model.card.members), time(), 0.0
-        for one in model.scan(list(waiting), place_of):
+        for one in model.scan(list(map(Path, waiting)), place_of):
             yield one
             seconds = lengths[waiting.popleft()]
             heard_s, audio_left_s, now = heard_s + seconds, audio_left_s - seconds, time()

@@ -67,13 +67,14 @@ class PostProcess:
 
     def apply(self, scores: np.ndarray, *, window_s: float, bird: np.ndarray | None = None) -> np.ndarray:
         """Correct one file's scores (windows, classes). Without `bird` (windows,), the detector's step is skipped."""
+        sounding = scores > 0
         if self.file_mean:
             scores = boost_by_file_mean(scores, self.file_mean, window_s=window_s)
         if self.neighbours:
             scores = smooth_neighbours(scores, self.neighbours)
         if self.detector and bird is not None:
             scores = adjust_by_detector(scores, bird, self.detector)
-        return scores
+        return np.asarray(scores * sounding)
 
     def apply_table(
         self, scores: np.ndarray, files: np.ndarray, *, window_s: float, bird: np.ndarray | None = None

@@ -21,6 +21,7 @@ class TorchEngine:
     """Scores windows with torch."""
 
     threads = 1  # torch spreads each batch over the cores itself
+    rates: tuple[int, ...] = ()
 
     def __init__(self, networks: Sequence[tuple[Network, Blueprint]], *, device: str, precision: str) -> None:
         self.device, self.dtype = torch.device(device), DTYPES[precision]
