@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from birdnb.core.errors import DataError, SettingError
+from birdnb.core.places import places
 from birdnb.core.sites import Place, month_in_name, parse_month, read_sites
 
 
@@ -59,6 +60,12 @@ def test_dates_give_their_month(day):
     for pattern in ("%Y-%m-%d", "%Y%m%d", "%Y/%m/%d 05:30", "%Y-%m-%dT05:30:00Z", "%d %b %Y", "%B %d, %Y"):
         assert parse_month(day.strftime(pattern)) == day.month
     assert month_in_name(f"S4A01234_{day:%Y%m%d}_053000.wav") == day.month
+
+
+@pytest.mark.parametrize(("name", "month"), [("5E90A4D4.WAV", 4), ("Pond20240501_053000.wav", 5)])
+def test_a_name_that_gives_a_clock_time_gives_its_month(name, month):
+    assert places(18.3, -65.8, None, None)(name).month == month
+    assert places(18.3, -65.8, "2024-12-01", None)(name).month == 12
 
 
 @pytest.mark.parametrize("place", [(float("nan"), 0), (0, 181), (0, 0, 13)])

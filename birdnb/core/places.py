@@ -8,15 +8,14 @@ __all__ = ['PlaceOf', 'places', 'allowed_classes']
 # %% ../../nbs/core/places.ipynb #947e4204
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from .errors import DataError, SettingError
 from .ranges import Ranges
-from .sites import Place, month_in_name, parse_month, read_sites
+from .sites import Place, parse_month, read_sites, with_month
 
 # %% ../../nbs/core/places.ipynb #ab7dc895
 PlaceOf = Callable[[str], Place | None]
@@ -31,7 +30,7 @@ def places(
     if sites or latitude is None or longitude is None:
         raise SettingError("Give a latitude and a longitude together, with a date if you have one; or a site table.")
     place = Place(latitude, longitude, parse_month(str(date)) if date else None)
-    return lambda file: replace(place, month=place.month or month_in_name(file))
+    return partial(with_month, place)
 
 
 def allowed_classes(
