@@ -143,6 +143,12 @@ def test_lacking_wheels_are_for_kaggle_come_alone_and_are_cached(tmp_path, monke
         wheels.lacking_wheels("3.99")
 
 
+def test_a_teachers_runtime_that_is_not_installed_is_named(monkeypatch):
+    monkeypatch.setitem(wheels.FOR_TEACHERS, ".onnx", ["no-such-runtime"])
+    with pytest.raises(BirdnbError, match=r"needs no-such-runtime: pip install 'birdnb\[teacher\]'"):
+        wheels.lacking_wheels("3.12", "teacher.onnx")
+
+
 @pytest.mark.parametrize(
     ("exists", "public", "action"),
     [

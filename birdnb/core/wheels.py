@@ -10,11 +10,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from importlib import metadata, resources
 from pathlib import Path
 
 from .errors import BirdnbError
-from .files import atomic, cache_folder, shipped
+from .files import cached, shipped
 from .progress import say
 
 # %% ../../nbs/core/wheels.ipynb #bb1b638e
@@ -41,23 +42,28 @@ def pack_birdnb(folder: Path) -> Path:
         _run_module("pack birdnb", "wheel", "pack", tree, "--dest-dir", folder)
     return folder / f"{name}-py3-none-any.whl"
 
-# %% ../../nbs/core/wheels.ipynb #a0c8995e
+# %% ../../nbs/core/wheels.ipynb #6cc3b0c6
 LACKING = ("openvino", "av")
 FOR_TEACHERS = {".tflite": ("ai-edge-litert", "flatbuffers"), ".onnx": ("onnxruntime", "onnx", "ml-dtypes")}
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 36))]
 
 
+def _download(name: str, version: str, python: str, folder: Path) -> None:
+    say(f"Downloading {name} {version} for Python {python}.")
+    target = [f"--python-version={python}", *(f"--platform={platform}" for platform in PLATFORMS)]
+    options = ["--no-deps", "--only-binary=:all:", f"--dest={folder}", *target]
+    _run_module(f"download {name}", "pip", "download", f"{name}=={version}", *options)
+
+
 def lacking_wheels(python: str, teacher: str = "") -> list[Path]:
     """Return the wheels for 64-bit Linux and a version of Python, and those that a `teacher` file needs."""
+    try:
+        names = (*LACKING, *FOR_TEACHERS.get(Path(teacher).suffix.lower(), ()))
+        versions = {name: metadata.version(name) for name in names}
+    except metadata.PackageNotFoundError as error:
+        raise BirdnbError(f"Bundling this model needs {error.name}: pip install 'birdnb[teacher]'") from None
     wheels: list[Path] = []
-    for name in (*LACKING, *FOR_TEACHERS.get(Path(teacher).suffix.lower(), ())):
-        version = metadata.version(name)
-        folder = cache_folder() / "wheels" / f"{name}-{version}-python{python}"
-        if not any(folder.glob("*.whl")):
-            say(f"Downloading {name} {version} for Python {python}.")
-            target = [f"--python-version={python}", *(f"--platform={platform}" for platform in PLATFORMS)]
-            with atomic(folder) as draft:
-                options = ["--no-deps", "--only-binary=:all:", f"--dest={draft}", *target]
-                _run_module(f"download {name}", "pip", "download", f"{name}=={version}", *options)
+    for name, version in versions.items():
+        folder = cached("wheels", f"{name}-{version}-python{python}", partial(_download, name, version, python))
         wheels += folder.glob("*.whl")
     return wheels
