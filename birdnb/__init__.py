@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['load', 'review']
 
-# %% ../nbs/package.ipynb #730ab0f1
+# %% ../nbs/package.ipynb #41740896
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 

@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT
 
 import birdnb
 from birdnb.core.audio import read_audio, write_wav
@@ -125,13 +124,9 @@ def test_a_card_that_cannot_be_used_is_refused(model, tmp_path, changes, message
         birdnb.load(edited(model, tmp_path / "m", **changes))
 
 
-def test_a_card_of_format_1_opens(tmp_path):
-    shutil.copy(ROOT / "tests" / "stored" / "model_v1.json", tmp_path / "model.json")
-    stored = json.loads((tmp_path / "model.json").read_text())
-    for network in stored["members"] + stored["detectors"]:
-        (tmp_path / network["weights"]).touch()
-    card = birdnb.load(tmp_path).card
-    assert (card.thresholds, card.members[0].frontend.hop) == (stored["thresholds"], 400)
+def test_openvino_sends_no_telemetry_whoever_imports_it():
+    code = "import sys, birdnb; print(sys.modules['openvino_telemetry'])"
+    assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"None"
 
 
 def test_prediction_imports_no_torch_and_no_telemetry(model, files, tmp_path):

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['CONVERSION', 'FIELD_RATE', 'has_bf16', 'converted', 'OpenVinoEngine']
 
-# %% ../../nbs/core/openvino_engine.ipynb #39c554ca
+# %% ../../nbs/core/openvino_engine.ipynb #1f27229f
 import hashlib
-import sys
 import threading
 import warnings
 from collections.abc import Sequence
@@ -26,7 +25,6 @@ from .parallel import cores
 @cache
 def _openvino() -> tuple[Any, Any]:
     """Return the `openvino` module and a `Core`."""
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     import openvino
 
     return openvino, openvino.Core()
