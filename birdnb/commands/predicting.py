@@ -34,7 +34,7 @@ def _predict(args: argparse.Namespace) -> int:
     tell(f"Wrote {rows:,} {'windows' if args.format == 'scores' else 'detections'} to {args.out}.{note}")
     return 1 if problems else 0
 
-
+# %% ../../nbs/commands/predicting.ipynb #7aa0fd73
 def add_predict(parser: argparse.ArgumentParser) -> None:
     """Give the command its options."""
     parser.add_argument("model", metavar="MODEL", type=Path, help="a run's model folder")

@@ -29,14 +29,14 @@ def _report(args: argparse.Namespace) -> int:
 
 # %% ../../nbs/commands/surveying.ipynb #a5d060fc
 def _thresholds(args: argparse.Namespace) -> int:
-    from birdnb.core.calibration import copy_model, filter_detections, fit_thresholds, model_thresholds
+    from birdnb.core.calibration import copy_model, filter_detections, model_thresholds, verdict_thresholds
     from birdnb.core.verdicts import read_verdicts
 
     if args.out and not args.model:
         raise SettingError("--out is the folder for a copy of --model. Give both, or use --filter for a table.")
     if args.filter and (args.filter[1].suffix.lower() != ".csv" or args.filter[1].resolve() == args.verdicts.resolve()):
         raise SettingError(f"--filter cannot write to {args.filter[1]}. Name a new file that ends in .csv.")
-    fitted = fit_thresholds(read_verdicts(args.verdicts), precision=args.precision)
+    fitted = verdict_thresholds(read_verdicts(args.verdicts), precision=args.precision)
     if fitted.empty:
         raise DataError(f"{args.verdicts} holds no verdicts.")
     thresholds = new = fitted["threshold"].dropna().to_dict()

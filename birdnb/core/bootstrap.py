@@ -154,7 +154,7 @@ def cmap_interval(aligned: Aligned, *, seed: int = 0) -> tuple[float, float]:
     low, high = np.nanquantile(cmaps, [0.025, 0.975])
     return float(low), float(high)
 
-
+# %% ../../nbs/core/bootstrap.ipynb #8571f9d8
 def paired_bootstrap(a: Aligned, b: Aligned, *, seed: int = 0) -> Difference:
     """Compare two sets of scores on the same labels, over files drawn with replacement."""
     classes, order = list(dict.fromkeys(a.classes + b.classes)), _same_rows(a, b)

@@ -89,7 +89,7 @@ def _mined_noise(run: Run) -> dict[str, Any]:
     clips, tagger = chain_rows(run, "mine_noise", CLIPS), read_json(run.finished("mine_noise/tags") / "tagger.json")
     return {"seconds": len(clips), "tagger": tagger, "clips": clip_gallery(clips, run.store, "{file}")}
 
-
+# %% ../../nbs/core/report.ipynb #91c3ff08
 def make_report(run: Run, card: Card, sets: dict[str, Scored], validation: dict[str, Any] | None) -> str:
     """Return the report of a finished run."""
     steps, trained, recordings = run.options.steps, training_steps(run), converted(run, "recordings")

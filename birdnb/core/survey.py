@@ -184,8 +184,8 @@ RATE, MAX_CLIP_S = 32_000, 30
 def read_clip(path: str, start_s: float, end_s: float) -> Audio:
     """Return (frames,) of mono sound at `RATE`, at most `MAX_CLIP_S` long, or raise `AudioError`."""
     if not os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for a name that is too long or forbidden)
-        raise AudioError(f"{path}: no such file.")
+        raise AudioError("no such file.", path)
     [audio] = read_excerpts(Path(path), [(start_s, min(end_s, start_s + MAX_CLIP_S))], RATE)
     if not len(audio):
-        raise AudioError(f"{path}: it ends before {start_s:g} s.")
+        raise AudioError(f"it ends before {start_s:g} s.", path)
     return audio

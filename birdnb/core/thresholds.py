@@ -109,6 +109,7 @@ KINDS = ("fixed", "species", "quantile", "birds_per_row")
 
 
 def check_threshold(kind: str, value: float | None, kinds: tuple[str, ...]) -> None:
+    """Refuse a kind that is not among the `kinds`, or a value that it cannot have."""
     if kind not in kinds:
         raise SettingError(f"{kind!r} is not a kind of threshold here. {suggest(kind, kinds)}")
     most = 1000 if kind == "birds_per_row" else 1

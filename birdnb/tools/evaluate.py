@@ -10,7 +10,6 @@ import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -31,7 +30,6 @@ from birdnb.core.annotations import (
 from ..core.competition import split_bird_rows
 from ..core.engines import score_table
 from ..core.errors import DataError, SettingError
-from ..core.features import Floats
 from ..core.metrics import cmap, macro_auc, nocall_f1, padded_cmap, row_f1
 from ..core.postprocess import rows_by_file
 from ..core.repeats import repeats
@@ -127,7 +125,7 @@ def _detections(table: pd.DataFrame, score: str | None, labels: Labels) -> pd.Da
         for matched, cell, value in zip(matches, calls["labels"], calls["score"], strict=True):
             for label in split_labels(cell):
                 np.maximum.at(scores, (own[matched], columns[label]), value)
-    return score_table(rows[KEYS], cast(Floats, scores), classes)  # float32 would move a score that is at the threshold
+    return score_table(rows[KEYS], scores, classes)
 
 # %% ../../nbs/tools/evaluate.ipynb #e4e08af1
 def _check_spelling(predicted: list[str], labelled: list[str]) -> None:
@@ -156,7 +154,7 @@ def _read_predictions(path: Path, labels: Labels) -> tuple[pd.DataFrame, bool]:
         return scores, not np.isin(scores.drop(columns=KEYS), [0, 1]).all()
     return _class_columns(table), True
 
-
+# %% ../../nbs/tools/evaluate.ipynb #94d2f2aa
 def evaluate(predictions: Path, labels: Path, *, threshold: float = 0.5, complete: bool = False) -> dict[str, float]:
     """Return the metrics that apply, by the keys of `TITLES`. Row F1 counts the scores at or above `threshold`.
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.calibration import check_precision, fit_thresholds
+from ..core.calibration import check_precision, verdict_thresholds
 from ..core.errors import AudioError, BirdnbError, DataError, SettingError
 from ..core.media import Html, clip_caption, player, spectrogram
 from ..core.survey import RATE, read_clip, read_survey
@@ -74,7 +74,7 @@ def _warning(text: object) -> Html:
 
 def _standing(own: pd.DataFrame, precision: float) -> str:
     """Say what one species' verdicts come to."""
-    for _, row in fit_thresholds(own, precision=precision).iterrows():
+    for _, row in verdict_thresholds(own, precision=precision).iterrows():
         threshold = "none" if np.isnan(row["threshold"]) else f"{row['threshold']:.3f}"
         note = f" ({row['note']})" if row["note"] else ""
         counts = ", ".join(f"{row[verdict]} {verdict}" for verdict in VERDICTS)
@@ -96,6 +96,22 @@ class Panel:
         }
         top, buttons = widgets.HBox([self.species, self.bar, self.count]), widgets.HBox(list(self.buttons.values()))
         self.box = widgets.VBox([top, self.clip, buttons, self.status], layout={"max_width": "724px"})
+
+    def show(self, queue: Queue, name: str, *, autoplay: bool) -> None:
+        """Show the clip in hand, of the species called `name`. One that cannot be heard takes no verdict."""
+        total, done, heard = len(queue.clips), sum(map(bool, queue.verdicts)), False
+        self.bar.max, self.bar.value, self.count.value = total, done, f"{done} of {total} reviewed"
+        if queue.clip is None:
+            self.clip.value = "<p>That was the last clip. Choose another species, or go back.</p>"
+        else:
+            try:
+                shown, heard = _show(queue.clip, queue.verdicts[queue.place], autoplay=autoplay), True
+            except AudioError as error:
+                shown = _warning(f"{error} If the recordings have moved, give their folder as audio=.")
+            self.clip.value = Html("<b>Is {} in this clip?</b> Clip {}").format(name, queue.place + 1) + shown
+        enabled = dict.fromkeys(VERDICTS, heard) | {"back": queue.place > 0, "next": queue.place < total}
+        for key, button in self.buttons.items():
+            button.disabled = not enabled[key]
 
 # %% ../../nbs/tools/review.ipynb #457dd551
 class Review:
@@ -137,7 +153,7 @@ class Review:
 
     def thresholds(self, precision: float | None = None) -> pd.DataFrame:
         """Return each reviewed species' threshold, as `birdnb thresholds` would."""
-        return fit_thresholds(self.verdicts(), precision=self.precision if precision is None else precision)
+        return verdict_thresholds(self.verdicts(), precision=self.precision if precision is None else precision)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return self.panel.box._repr_mimebundle_(**options)
@@ -171,23 +187,9 @@ class Review:
         self._draw(autoplay=True)
 
     def _draw(self, *, autoplay: bool) -> None:
-        panel, queue, heard = self.panel, self.queue, False
-        total, done = len(queue.clips), sum(map(bool, queue.verdicts))
-        panel.bar.max, panel.bar.value, panel.count.value = total, done, f"{done} of {total} reviewed"
-        if queue.clip is None:
-            panel.clip.value = "<p>That was the last clip. Choose another species, or go back.</p>"
-        else:
-            question = Html("<b>Is {} in this clip?</b> Clip {}")
-            question = question.format(self.survey.name(panel.species.value), queue.place + 1)
-            try:
-                shown, heard = _show(queue.clip, queue.verdicts[queue.place], autoplay=autoplay), True
-            except AudioError as error:
-                shown = _warning(f"{error} If the recordings have moved, give their folder as audio=.")
-            panel.clip.value = question + shown
-        enabled = dict.fromkeys(VERDICTS, heard) | {"back": queue.place > 0, "next": queue.place < total}
-        for name, button in panel.buttons.items():
-            button.disabled = not enabled[name]
-        status = Html.escape(_standing(self.saved[self.saved["species"] == panel.species.value], self.precision))
-        if queue.rescored:
+        species = self.panel.species.value
+        self.panel.show(self.queue, self.survey.name(species), autoplay=autoplay)
+        status = Html.escape(_standing(self.saved[self.saved["species"] == species], self.precision))
+        if self.queue.rescored:
             status += _warning(f"{self.path.name} holds another model's scores. Name a new file as verdicts=.")
-        panel.status.value = status
+        self.panel.status.value = status

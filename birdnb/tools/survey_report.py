@@ -85,7 +85,7 @@ def _clips(rows: pd.DataFrame, species: int, problems: dict[str, str]) -> list[d
             try:
                 audio = read_clip(row["path"], row["start"], row["end"])
             except AudioError as error:
-                problems[row["file"]] = str(error).removeprefix(f"{row['path']}: ")
+                problems[row["file"]] = error.cause
                 continue
             media = spectrogram(audio, RATE) + player(audio, RATE, preload=species <= 20)
             clips.append({"index": index, "score": row["score"], "caption": clip_caption(row), "media": media})
