@@ -35,9 +35,25 @@ def test_the_settings_that_the_first_release_saved_still_open():
     assert loaded.stage("train.final").start_from == "train" and len(loaded.values["steps"]) == 2
 
 
-def test_the_stage_for_unlabelled_audio_may_be_left_out():
-    loaded = load("run.steps=convert, train, train.final, ensemble, validate")
-    assert loaded.stage("train.final").start_from == loaded.values["ensemble"]["scored_by"] == "train"
+def repeated(loaded):
+    return loaded.overlaid({"steps": {"train/net_fold0_seed0": "100"}}).values
+
+
+@pytest.mark.parametrize(("own", "other"), [("default", "stackup"), ("stackup", "default")])
+def test_a_repeated_run_takes_no_other_recipe(own, other):
+    saved = repeated(load() if own == "default" else load(f"run.recipe={own}"))
+    assert load_settings(saved, read_overrides([f"run.recipe={own}"])).stages == Settings(saved).stages
+    with pytest.raises(SettingError, match=f"a run of the {own} recipe, so {other} cannot apply"):
+        load_settings(saved, read_overrides([f"run.recipe={other}"]))
+
+
+def test_a_run_that_left_out_a_stage_can_be_repeated():
+    saved = repeated(load("run.steps=convert, train, ensemble, validate", "ensemble.members=train"))
+    assert load_settings(saved).stages == ["train"]
+
+
+def test_step_counts_alone_do_not_stand_in_for_the_recipe():
+    assert load("run.device=cpu", "steps.train/net_fold0_seed0=100").stages == load().stages
 
 
 def test_a_recipe_can_be_based_on_another(tmp_path):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['WEIGHTS', 'SUMMARY', 'CURVE', 'fold_name', 'Job', 'trained', 'is_skipped', 'held_out_folds', 'noise_fold',
-           'noise_for', 'variants', 'list_jobs', 'by_fold', 'training_steps', 'parent_job', 'chain_rows']
+           'noise_for', 'list_jobs', 'by_fold', 'training_steps', 'parent_job', 'chain_rows']
 
 # %% ../../nbs/core/jobs.ipynb #843b768d
 import re
@@ -63,7 +63,7 @@ def trained(run: Run, job: Job) -> Trained:
 def is_skipped(run: Run, step: str) -> bool:
     """Whether a training step has nothing to train on, and leaves its networks as they were."""
     source = run.settings.stage(step).source
-    return source in ("extra", "unlabelled") and converted(run, source).empty
+    return source in ("extra", "unlabelled") and (step not in run.options.steps or converted(run, source).empty)
 
 
 def held_out_folds(run: Run, hold_out: str) -> list[int | None]:
@@ -91,8 +91,8 @@ def noise_for(job: Job, noise: pd.DataFrame) -> pd.DataFrame:
     """Return the rows of the pools that a job uses."""
     return noise if job.settings.synthetic_noise == "always" else prefer_real(noise)
 
-
-def variants(run: Run, step: str) -> dict[str, tuple[str, Train]]:
+# %% ../../nbs/core/jobs.ipynb #b48bdf15
+def _variants(run: Run, step: str) -> dict[str, tuple[str, Train]]:
     """Return the backbone and the settings of each item of a step's `backbones`."""
     stage = run.settings.stage(step)
     if phase_of(step) != "train":
@@ -111,7 +111,7 @@ def list_jobs(run: Run, step: str) -> list[Job]:
     return [
         # A job does not know of its fellows, so that adding one leaves the others finished.
         Job(step, variant, backbone, fold, seed, replace(settings, backbones=(variant,), seeds=1, seed=seed))
-        for variant, (backbone, settings) in variants(run, step).items()
+        for variant, (backbone, settings) in _variants(run, step).items()
         for seed, fold in product(
             range(settings.seed, settings.seed + settings.seeds), held_out_folds(run, settings.hold_out)
         )

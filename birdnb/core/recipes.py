@@ -55,7 +55,7 @@ def _value(text: str) -> str:
 def _escaped(text: str) -> str:
     return re.sub(r"(?<=\s)(\\*[#;])", r"\\\1", text)
 
-
+# %% ../../nbs/core/recipes.ipynb #9db3a7ad
 def read_ini(path: Path) -> Layer:
     """Read a recipe or a settings file."""
     parser = configparser.ConfigParser(interpolation=None, default_section="")
@@ -70,9 +70,8 @@ def read_ini(path: Path) -> Layer:
         raise SettingError(f"Cannot read the settings in {path}: {error}") from None
     layer: Layer = {}
     for name in parser.sections():
-        layer.setdefault(plain_name(name), {}).update(
-            {plain_name(key): _value(value) for key, value in parser[name].items()}
-        )
+        values = {plain_name(key): _value(value) for key, value in parser[name].items()}
+        layer.setdefault(plain_name(name), {}).update(values)
     return _checked(layer, str(path))
 
 
@@ -113,7 +112,7 @@ def _parse(kind: type, key: str, text: str) -> Any:
     text = re.sub(r"""^(["'])(.*)\1$""", r"\2", text)
     return adapter.validate_python(text if plain is str else text.lower())
 
-
+# %% ../../nbs/core/recipes.ipynb #818dc6cf
 def _checked(layer: Layer, source: str) -> Layer:
     for section, values in layer.items():
         if section == STEP_COUNTS:
@@ -199,6 +198,8 @@ def _check_steps(settings: Settings) -> None:
             raise SettingError(f"run.steps: there is no phase {step}. {suggest(step, NOTEBOOKS)}")
         for key in ("start_from", "teacher", "extra_teacher", "members", "scored_by"):
             needed = getattr(settings.get(SECTIONS[phase_of(step)], phase_of(step), step), key, "")
+            if needed not in steps and settings.values.get(needed, {}).get("source") == "unlabelled":
+                needed = settings.stage(needed).start_from or needed  # left out, so skipped
             if needed and (needed not in steps[:index] or phase_of(needed) != "train"):
                 raise SettingError(f"{step}.{key} is {needed}, which is not an earlier training step in run.steps.")
     if "detector" in settings.get(Ensemble).postprocess and "detector" not in steps:
@@ -221,7 +222,7 @@ def _check_order(settings: Settings) -> None:
         for needed in (name for name, wanted in needs.items() if wanted and name not in steps[:index]):
             raise SettingError(f"With these settings, {step} needs {needed} before it in run.steps.")
 
-
+# %% ../../nbs/core/recipes.ipynb #eb64220e
 def _check_sections(settings: Settings, layers: Iterable[Layer]) -> None:
     """A recipe may have sections that a user's steps leave idle, but a user's own idle section is a slip."""
     stages = settings.stages
@@ -274,32 +275,26 @@ def _read_recipe(name: str, depth: int = 0) -> Settings:
     base = recipe.get("run", {}).pop("based_on", "")
     return _read_recipe(base, depth + 1).overlaid(recipe) if base else Settings(recipe)
 
-# %% ../../nbs/core/recipes.ipynb #5c1b8803
-def _passing_over(settings: Settings) -> Settings:
-    parents = {
-        section: own["start_from"]
-        for section, own in settings.values.items()
-        if own.get("source") == "unlabelled" and "start_from" in own and section not in settings.stages
-    }
-    return Settings(
-        {
-            section: {key: parents.get(text, text) for key, text in own.items()}
-            for section, own in settings.values.items()
-            if section not in parents
-        }
-    )
+# %% ../../nbs/core/recipes.ipynb #e27565ff
+def _is_whole(layer: Layer) -> bool:
+    return STEP_COUNTS in layer and "steps" in layer.get("run", {})
 
 
 def load_settings(*layers: Layer) -> Settings:
     """Return the recipe that the `layers` name (or `default`), with the layers on top in their order."""
     name, whole = "default", False
     for layer in layers:
-        name, whole = layer.get("run", {}).get("recipe", name), whole or {"run", STEP_COUNTS} <= set(layer)
         if "based_on" in layer.get("run", {}):
             raise SettingError("run.based_on belongs in a recipe. To choose a recipe, use --recipe.")
+        named = layer.get("run", {}).get("recipe", name)
+        if whole and named.lower() != name.lower():
+            raise SettingError(
+                f"The settings file repeats a run of the {name} recipe, so {named} cannot apply. "
+                "Leave out --recipe or --settings."
+            )
+        name, whole = named, whole or _is_whole(layer)
     settings = Settings({}) if whole else _read_recipe(name)
     for layer in layers:
         settings = settings.overlaid(layer)
-    settings = check(_passing_over(settings))
-    _check_sections(settings, layers)
+    _check_sections(check(settings), [layer for layer in layers if not _is_whole(layer)])
     return settings

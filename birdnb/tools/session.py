@@ -84,7 +84,7 @@ def alone_in(folder: Path) -> Iterator[None]:
     except Timeout:
         raise BirdnbError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
 
-
+# %% ../../nbs/tools/session.ipynb #1bb4c50c
 def _check_inputs_are_used(settings: Settings) -> None:
     options, sources = settings.get(RunSettings), {settings.stage(step).source for step in settings.stages}
     for name, used, other in [
@@ -93,7 +93,7 @@ def _check_inputs_are_used(settings: Settings) -> None:
         ("teacher", "teach" in options.steps, "default"),
     ]:
         if getattr(options, name) and not used:
-            raise SettingError(f"The {options.recipe} recipe has no step for --{name}. The {other} recipe has.")
+            raise SettingError(f"Nothing in run.steps uses --{name}. The {other} recipe has a step that does.")
     if settings.get(Ensemble).with_teacher and not is_model(Path(options.teacher)):
         raise SettingError(f"The {options.recipe} recipe needs a .tflite or .onnx model. Give one with --teacher.")
 
@@ -126,7 +126,10 @@ def run_step(run: Run, step: str) -> None:
     """Do one step in this process, with no notebook."""
     phase = phase_of(step)
     function = getattr(import_module(f"birdnb.phases.{phase}"), phase)
-    function(run, step) if phase == "train" else function(run)
+    if phase == "train":
+        function(run, step)
+    else:
+        function(run)
 
 # %% ../../nbs/tools/session.ipynb #0ee63cce
 def prepare(
