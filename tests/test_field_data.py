@@ -8,10 +8,13 @@ from conftest import finish, start_run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from birdnb.core.clips import converted, read_rows, species_table
-from birdnb.core.errors import DataError
+from birdnb.core.calls import Targets
+from birdnb.core.clips import CLIPS, converted, read_rows, species_table
+from birdnb.core.errors import DataError, SettingError
 from birdnb.core.excerpts import read_excerpts, spread_stretches
+from birdnb.core.jobs import list_jobs, parent_job
 from birdnb.core.scenes import Scenes
+from birdnb.core.settings import Examples
 from birdnb.tools.cli import main
 
 RATE = 8000
@@ -99,7 +102,7 @@ def test_site_folders_are_not_taken_for_species(focal, tmp_path):
         convert(focal, annotations=[tmp_path / "sites"])
 
 
-def test_two_long_recordings_are_held_out_in_blocks(tmp_path):
+def test_two_long_recordings_are_held_out_in_blocks(tmp_path, capsys):
     for name in ("owl", "tit"):
         calls = [(at, at + 1.5, "wren" if at % 2 else name) for at in range(0, 200, 3)]
         annotate(tmp_path / "long" / f"{name}.wav", 240, calls)
@@ -110,6 +113,7 @@ def test_two_long_recordings_are_held_out_in_blocks(tmp_path):
     pairs = rows.merge(rows, on="key").query("fold_x != fold_y")
     assert not ((pairs["start_x"] < pairs["end_y"]) & (pairs["start_y"] < pairs["end_x"])).any()
     assert read_rows(run.finished("convert/recordings") / "notes.csv")["note"].str.contains("blocks of time").all()
+    assert "so blocks of time are" in capsys.readouterr().out
 
 
 def test_enough_long_recordings_stay_whole(tmp_path):
@@ -146,6 +150,39 @@ def test_verdicts_are_partly_labelled_clips(focal, field, tmp_path):
     assert set(converted(run, "noise")["pool"]) == {"synthetic"}
     assert species_table(run)["label"].tolist() == ["eurbla", "winwre"]
     assert {"copy.wav", "gone.wav", "night.wav"} <= problems(run).keys()
+
+
+def test_an_overruled_yes_makes_no_class(focal, tmp_path):
+    record(tmp_path / "night.wav", 10)
+    for verdict in ("yes", "no"):
+        (tmp_path / f"{verdict}.csv").write_text(
+            f"file,start,end,species,score,verdict\nnight.wav,0,5,dodo,1,{verdict}"
+        )
+    run = convert(focal, verdicts=[tmp_path / "yes.csv", tmp_path / "no.csv"])
+    assert species_table(run)["label"].tolist() == ["eurbla", "winwre"]
+
+
+def test_pseudo_labels_keep_what_verdicts_say_and_no_more(focal, tmp_path):
+    record(tmp_path / "night.wav", 30)
+    (tmp_path / "verdicts.csv").write_text(
+        "file,start,end,species,score,verdict\nnight.wav,5,15,eurbla,1,yes\nnight.wav,20,22,winwre,1,no\n"
+    )
+    options = [*FAST, "train.hold_out=one", "pseudo_label.export=yes"]
+    run = start_run(tmp_path / "run", focal, *options, recipe="stackup", verdicts=[tmp_path / "verdicts.csv"])
+    clips = read_rows(finish(run, "pseudo_label").finished("pseudo_label/fold0") / CLIPS)
+    targets = Targets(clips, ["eurbla", "winwre"], Examples())
+    taught = {(file == "night.wav", *targets[row], *targets.known(row)) for row, file in clips["file"].items()}
+    assert taught == {(0, 1, 0, 1, 1), (0, 0, 1, 1, 1), (1, 1, 0, 1, 0), (1, 0, 0, 0, 1)}
+    assert spans(clips.query("labels == ''")) == [["night.wav", 20, 21], ["night.wav", 21, 22]]
+    assert set(read_rows(run.folder / "exports" / "calls" / "labels.csv")["labels"]) == {"eurbla", "winwre"}
+
+
+def test_the_stage_for_unlabelled_audio_may_be_left_out(focal, tmp_path):
+    steps = "run.steps=convert, train, train.final, ensemble, validate"
+    run = convert(focal, steps)
+    assert [parent_job(run, *list_jobs(run, "train.final"))] == list_jobs(run, "train.adapt") == list_jobs(run, "train")
+    with pytest.raises(SettingError, match=r"Nothing in run\.steps uses --unlabelled"):
+        convert(focal, steps, unlabelled=[focal])
 
 
 def test_only_a_sample_of_unlabelled_audio_is_stored(focal, field, tmp_path):

@@ -53,8 +53,12 @@ def annotated(intake: Intake, recordings: pd.DataFrame, species: pd.DataFrame) -
     _say_new(species, known, "annotations")
     return pd.concat(parts, ignore_index=True), species
 
-# %% ../../nbs/core/field_data.ipynb #36933d3c
+# %% ../../nbs/core/field_data.ipynb #107ec47f
 MAX_VERDICT_S = 120
+
+
+def _standing(verdicts: pd.DataFrame) -> pd.DataFrame:
+    return verdicts[~clip_keys(verdicts).duplicated(keep="last")].query("verdict != 'unsure'")
 
 
 def verdict_clips(intake: Intake, species: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -64,11 +68,11 @@ def verdict_clips(intake: Intake, species: pd.DataFrame) -> tuple[pd.DataFrame, 
     spelling = spell_labels(rows["species"].tolist(), [], Path(paths[0]))
     rows = relabel(rows, spelling, ["species"])
     named = pd.DataFrame({"label": labels_in(rows["species"])}, dtype=object)
-    species, label_of = join_species(species, named, labels_in(rows["species"][rows["verdict"] == "yes"]))
+    species, label_of = join_species(species, named, labels_in(_standing(rows).query("verdict == 'yes'")["species"]))
     _say_new(species, known, "verdicts")
     rows = relabel(rows, label_of, ["species"])
     rows = intake.drop(rows, rows["species"] == "", "verdicts", "a verdict on a species that is no class.")
-    rows = rows[~clip_keys(rows).duplicated(keep="last")].query("verdict != 'unsure'")
+    rows = _standing(rows)
     odd = ~(rows["end"] - rows["start"]).between(0.01, MAX_VERDICT_S)
     rows = intake.drop(rows, odd, "verdicts", f"a clip with no length, or longer than {MAX_VERDICT_S} s.")
     yes = rows["verdict"] == "yes"
@@ -81,7 +85,7 @@ def reviewed(intake: Intake, clips: pd.DataFrame) -> pd.DataFrame:
     clips = intake.drop_copies(clips, "verdicts")[["file", "path", "start", "end", "labels", "absent"]]
     rows = clips.join(read_fields(clips[[]])).assign(**UNSET | {"absent": clips["absent"], "partial": "yes"})
     rows = rows.assign(source_id="", fold=-1)[RECORDING_COLUMNS].sort_values(["path", "start", "end"])
-    return intake.take_excerpts(rows, "verdicts") if len(rows) else rows.drop(columns="path").assign(key="")
+    return intake.take(rows, "verdicts", excerpts=True) if len(rows) else rows.drop(columns="path").assign(key="")
 
 # %% ../../nbs/core/field_data.ipynb #f7720e26
 def unlabelled(intake: Intake, soundscapes: pd.DataFrame) -> pd.DataFrame:
@@ -101,7 +105,7 @@ def unlabelled(intake: Intake, soundscapes: pd.DataFrame) -> pd.DataFrame:
         say("None of the unlabelled audio can be used.")
         return pd.DataFrame(columns=COLUMNS)
     files, starts, ends = map(list, zip(*stretches, strict=True))
-    sample = intake.take_excerpts(rows.iloc[files].assign(start=starts, end=ends, fold=-1), source)
+    sample = intake.take(rows.iloc[files].assign(start=starts, end=ends, fold=-1), source, excerpts=True)
     used_h, found_h = (sample["end"] - sample["start"]).sum() / 3600, rows["end"].sum() / 3600
     say(f"{used_h:,.2f} of {found_h:,.2f} unlabelled hours are used.")
     return sample[COLUMNS]

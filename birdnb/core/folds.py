@@ -40,7 +40,7 @@ def _twins(rows: pd.DataFrame) -> Ints:
     files, names = pd.factorize(rows["file"], sort=True)
     keys = (
         (file, (column, value))
-        for column in ("source_id", "digest")
+        for column in ("source_id", "key")
         for file, value in zip(files.tolist(), _cells(rows, column), strict=True)
         if value
     )
@@ -197,10 +197,10 @@ def straddlers(rows: pd.DataFrame) -> NDArray[np.bool_]:
 MAX_FOLDS = 100
 
 
-def assign_folds(recordings: pd.DataFrame, folds: int, *, seed: int = 0) -> tuple[Ints, pd.DataFrame]:
-    """Return each row's fold, shape `(rows,)`, and `label, note` for species whose score is optimistic or missing.
+def assign_folds(recordings: pd.DataFrame, folds: int, *, seed: int = 0) -> Ints:
+    """Return each row's fold, shape `(rows,)`.
 
-    Fold -1 is only ever trained on. Only the `file` column is needed; `labels`, `recordist`, `source_id`, `digest` and
+    Fold -1 is only ever trained on. Only the `file` column is needed; `labels`, `recordist`, `source_id`, `key` and
     `start` are used if they are there. A `fold` column with any fold in it is kept, however many folds it has.
     """
     if not 2 <= folds <= MAX_FOLDS:
@@ -213,4 +213,4 @@ def assign_folds(recordings: pd.DataFrame, folds: int, *, seed: int = 0) -> tupl
         if "start" in recordings and (recordings["start"] >= MIN_BLOCK_S).any():
             by_block = _dealt(recordings, _blocks(recordings, recording), folds, seed)
             fold = by_block if 2 * _scored(recordings, fold) < _scored(recordings, by_block) else fold
-    return fold, fold_notes(recordings, fold)
+    return fold

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['problem_table', 'ingest', 'folder_rows']
 
-# %% ../../nbs/core/ingest.ipynb #ec164512
+# %% ../../nbs/core/ingest.ipynb #a9735f84
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import pandas as pd
 from .audio import find_audio
 from .cluster import spread
 from .errors import AudioError
+from .excerpts import Span
 from .progress import progress
 from .store import Store, Stored
 
@@ -26,19 +28,28 @@ def problem_table(files: Iterable[str], problems: Iterable[str] | str) -> pd.Dat
     return pd.DataFrame({"file": pd.Series(list(files), dtype=object)}).assign(problem=text)
 
 
-def _add(store: Store, path: str) -> Stored:
+def _add(store: Store, excerpts: bool, job: tuple[str, list[Span]]) -> dict[Span, Stored]:
+    path, spans = job
     try:
-        return store.add(path)
+        return store.add_excerpts(path, spans) if excerpts else dict.fromkeys(spans, store.add(path))
     except AudioError as error:
-        return Stored("", 0, f"Skipped: {error.cause}")
+        return dict.fromkeys(spans, Stored("", 0, f"Skipped: {error.cause}"))
 
+# %% ../../nbs/core/ingest.ipynb #207c3056
+def ingest(
+    rows: pd.DataFrame, store: Store, label: str, scheduler: str = "", *, excerpts: bool = False
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Store the audio of `file, path, start, end` rows. Return them with a `key` for their `path`, and the problems.
 
-def ingest(rows: pd.DataFrame, store: Store, label: str, scheduler: str = "") -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Store the audio of `file, path, start, end` rows. Return them with a `key` for their `path`, and the problems."""
-    paths = rows["path"].unique()
-    results = spread(partial(_add, store), paths, scheduler)
-    stored = dict(zip(paths, progress(results, label, total=len(paths)), strict=True))
-    found = [stored[path] for path in rows["path"]]
+    With `excerpts`, no more of a recording is stored than its rows cover.
+    """
+    wanted = rows[["path", "start", "end"]].to_numpy()
+    spans: dict[str, list[Span]] = defaultdict(list)
+    for path, start, end in wanted:
+        spans[path].append((start, end))
+    results = spread(partial(_add, store, excerpts), spans.items(), scheduler)
+    stored = dict(zip(spans, progress(results, label, total=len(spans)), strict=True))
+    found = [stored[path][start, end] for path, start, end in wanted]
     rows = rows.drop(columns="path").assign(key=[one.key for one in found])
     rows["end"] = np.minimum(rows["end"], [one.seconds for one in found])
     usable = rows["end"] > rows["start"]

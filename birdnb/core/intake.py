@@ -11,21 +11,18 @@ import math
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from .catalogue import Catalogue, read_catalogue
-from .cluster import spread
-from .errors import AudioError, DataError
-from .excerpts import Span
+from .errors import DataError
 from .ingest import ingest, problem_table
-from .progress import progress
 from .repeats import repeats
 from .settings import Convert
-from .store import Store, Stored
+from .store import Store
 from .workspace import Run
 
 # %% ../../nbs/core/intake.ipynb #b7550de2
@@ -46,14 +43,6 @@ def copies(paths: Iterable[str], others: Iterable[str]) -> set[str]:
     shared = set(own.values()) & set(other.values())
     known = {_fingerprint(path, size) for path, size in other.items() if size in shared}
     return {path for path, size in own.items() if size in shared and _fingerprint(path, size) in known}
-
-
-def _add_excerpts(store: Store, job: tuple[str, list[Span]]) -> dict[Span, Stored]:
-    path, spans = job
-    try:
-        return store.add_excerpts(path, spans)
-    except AudioError as error:
-        return dict.fromkeys(spans, Stored("", 0, f"Skipped: {error.cause}"))
 
 # %% ../../nbs/core/intake.ipynb #c04de5a2
 def _quiet_rows(gaps: pd.DataFrame) -> pd.DataFrame:
@@ -96,34 +85,27 @@ class Intake:
         return rows[~unwanted].reset_index(drop=True)
 
     def drop_copies(self, rows: pd.DataFrame, source: str) -> pd.DataFrame:
-        """Return the rows whose `path` is no file that `take` was given, without decoding any."""
+        """Return the rows whose `path` is no file that was taken whole, without decoding any."""
         return self.drop(rows, rows["path"].isin(copies(rows["path"], self.paths)), source, _SEEN)
 
-    def _admit(self, rows: pd.DataFrame, problems: pd.DataFrame, source: str, unlike: set[str]) -> pd.DataFrame:
+    def take(
+        self, rows: pd.DataFrame, source: str, unlike: set[str] | None = None, *, excerpts: bool = False
+    ) -> pd.DataFrame:
+        """Store the audio of `rows`. Return those that can be used, and whose keys are new, or not in `unlike`.
+
+        Of a recording that gives only `excerpts`, a later input may use the rest.
+        """
+        if not excerpts:
+            self.paths.update(rows["path"])
+        label, scheduler = f"Converting the {source}", self.run.options.scheduler
+        rows, problems = ingest(rows, self.store, label, scheduler, excerpts=excerpts)
         self.note(source, problems)
         if rows.empty:
             first = problems.iloc[0]
             raise DataError(f"No file of the {source} can be read. {first['file']}: {first['problem']}")
-        rows = self.drop(rows, rows["key"].isin(unlike), source, _SEEN)
+        rows = self.drop(rows, rows["key"].isin(self.keys if unlike is None else unlike), source, _SEEN)
         self.keys.update(rows["key"])
         return rows
-
-    def take(self, rows: pd.DataFrame, source: str, unlike: set[str] | None = None) -> pd.DataFrame:
-        """Store the audio of `rows`. Return those that can be used, and whose keys are new, or not in `unlike`."""
-        self.paths.update(rows["path"])
-        rows, problems = ingest(rows, self.store, f"Converting the {source}", self.run.options.scheduler)
-        return self._admit(rows, problems, source, self.keys if unlike is None else unlike)
-
-    def take_excerpts(self, rows: pd.DataFrame, source: str) -> pd.DataFrame:
-        """Like `take`, storing no more of each recording than its rows cover. A later input may use the rest."""
-        jobs = [(str(path), list(zip(own["start"], own["end"], strict=True))) for path, own in rows.groupby("path")]
-        results = spread(partial(_add_excerpts, self.store), jobs, self.run.options.scheduler)
-        shown = progress(results, f"Converting the {source}", total=len(jobs))
-        stored = {path: excerpts for (path, _), excerpts in zip(jobs, shown, strict=True)}
-        found = [stored[path][start, end] for path, start, end in rows[["path", "start", "end"]].to_numpy()]
-        rows = rows.drop(columns="path").assign(key=[one.key for one in found], end=[one.seconds for one in found])
-        problems = problem_table(rows["file"], [one.problem for one in found]).drop_duplicates()
-        return self._admit(rows[rows["key"] != ""], problems[problems["problem"] != ""], source, self.keys)
 
     def take_catalogue(self, found: Catalogue, source: str, unlike: set[str] | None = None) -> Catalogue:
         """Store a training set. Its gaps become rows with no label."""

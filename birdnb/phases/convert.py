@@ -36,7 +36,7 @@ from ..core.workspace import Run, digest
 
 # %% ../../nbs/01_convert.ipynb #7a0a4a99
 def _with_folds(rows: pd.DataFrame, folds: int, seed: int) -> pd.DataFrame:
-    rows = rows.assign(fold=assign_folds(rows.assign(digest=rows["key"]), folds, seed=seed)[0])
+    rows = rows.assign(fold=assign_folds(rows, folds, seed=seed))
     return rows[~straddlers(rows)].reset_index(drop=True)
 
 
@@ -174,14 +174,14 @@ def _save(run: Run, name: str, clips: pd.DataFrame, labels: Labels | None = None
                 Scenes(plain_pieces(clips, clips["file"]), labels).save(draft)
 
 
-def _summarise(intake: Intake, recordings: pd.DataFrame, species: pd.DataFrame, notes: pd.DataFrame) -> None:
+def _summarise(intake: Intake, recordings: pd.DataFrame, species: pd.DataFrame) -> None:
     problems, path = pd.concat(intake.problems)[["input", "file", "problem"]], intake.run.folder / "problems.csv"
     write_csv(problems, path)
     minutes = (recordings["end"] - recordings["start"]).sum() / 60
     say(f"{recordings['file'].nunique():,} recordings of {len(species)} classes, {minutes:,.0f} minutes in all.")
     if intake.run.options.verdicts:
         say(f"{(recordings['partial'] != '').sum():,} reviewed clips are among them.")
-    if any("blocks of time" in note for note in notes["note"]):
+    if (recordings.groupby("key")["fold"].nunique() > 1).any():
         say("Too few recordings can be held out whole, so blocks of time are. Their scores will be optimistic.")
     for file, problem in problems[["file", "problem"]].head(5).to_numpy():
         say(f"{file}: {problem}")
@@ -207,4 +207,4 @@ def convert(run: Run) -> None:
     _save(run, "unlabelled", unlabelled(intake, files) if options.unlabelled else nothing)
     if not run.options.shared:
         run.store.keep(intake.keys)
-    _summarise(intake, recordings, species, notes)
+    _summarise(intake, recordings, species)

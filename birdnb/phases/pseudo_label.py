@@ -44,14 +44,22 @@ def verdicts(seconds: pd.DataFrame, held_out: pd.Series, settings: PseudoLabel) 
     best = groups.rank(ascending=False, method="first") <= np.minimum(needed, np.ceil(groups.transform("size") / 2))
     return np.select([kept, best], ["kept", "fallback"], "rejected")
 
-# %% ../../nbs/03_pseudo_label.ipynb #0def88d4
+# %% ../../nbs/03_pseudo_label.ipynb #f31407d1
+_HANDED_ON = [*COLUMNS, "absent", "partial"]
+
+
+def _denials(run: Run) -> pd.DataFrame:
+    rows = converted(run, "recordings").query("absent != ''")
+    return split_seconds(rows[_HANDED_ON]).assign(labels="", second=-1)
+
+
 def _one_row_each(calls: pd.DataFrame) -> pd.DataFrame:
     """Merge the rows of a second in which several of its recording's species call."""
     several = calls[calls["second"].duplicated(keep=False)].groupby("second")["labels"].agg(";".join).to_dict()
     clips = calls.drop_duplicates("second")
     return clips.assign(labels=[several.get(*row) for row in zip(clips["second"], clips["labels"], strict=True)])
 
-
+# %% ../../nbs/03_pseudo_label.ipynb #a1db456d
 def _label_fold(run: Run, fold: int | None, settings: PseudoLabel) -> None:
     teachers = {
         "recordings": by_fold(run, settings.teacher)[fold],
@@ -64,16 +72,17 @@ def _label_fold(run: Run, fold: int | None, settings: PseudoLabel) -> None:
     parts, first = [], 0
     for name, jobs in teachers.items():
         if len(rows := converted(run, name).query("labels != ''")):
-            seconds = split_seconds(rows[COLUMNS])
+            seconds = split_seconds(rows[_HANDED_ON])
             parts.append(_score_seconds(run, seconds.assign(second=first + seconds.index), jobs))
             first += len(seconds)
     seconds = pd.concat(parts, ignore_index=True)
-    seconds["teacher_fold"] = -1 if fold is None else fold
+    seconds["teacher_fold"] = teacher_fold = -1 if fold is None else fold
     seconds["verdict"] = verdicts(seconds, seconds["fold"] == fold, settings)
     clips = _one_row_each(seconds[seconds["verdict"] != "rejected"])
+    denied = _denials(run).assign(teacher_fold=teacher_fold).reindex(columns=clips.columns)
     with output.build() as draft:
         write_csv(seconds, draft / SECONDS)
-        write_csv(clips, draft / CLIPS)
+        write_csv([clips, denied], draft / CLIPS)
     short = seconds.loc[(seconds["verdict"] == "fallback") & (seconds["fold"] != fold), "labels"].nunique()
     say(f"{fold_name(fold)}: {len(clips):,} of {first:,} seconds are calls; {short} species fell back.")
 
@@ -85,4 +94,5 @@ def pseudo_label(run: Run) -> None:
     for fold in folds:
         _label_fold(run, fold, settings)
     if settings.export:
-        export_clips(chain_rows(run, "pseudo_label", CLIPS), run.store, run.folder / "exports" / "calls")
+        calls = chain_rows(run, "pseudo_label", CLIPS).query("labels != ''")
+        export_clips(calls, run.store, run.folder / "exports" / "calls")
