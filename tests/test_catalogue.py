@@ -94,8 +94,8 @@ def test_annotation_files(tmp_path):
         "notes/bad.txt": "5\t1\ttit\n",
         "notes/quiet.Table.1.selections.txt": "Begin Time (s)\tEnd Time (s)\tSpecies\n",
     }
-    catalogue = read_catalogue(make(tmp_path, "wav/a.wav wav/b.wav wav/c.wav wav/quiet.wav", texts), clip_s=3)
-    assert rows(catalogue, "file start end labels") == [["wav/a.wav", 0, 3, "wren"], ["wav/b.wav", 19, 22, "tit"]]
+    catalogue = read_catalogue(make(tmp_path, "wav/a.wav wav/b.wav wav/c.wav wav/quiet.wav", texts))
+    assert rows(catalogue, "file start end labels") == [["wav/a.wav", 0, 5, "wren"], ["wav/b.wav", 18, 23, "tit"]]
     assert catalogue.problems["file"].tolist() == ["notes/bad.txt", "wav/c.wav"]
 
 

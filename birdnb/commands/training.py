@@ -12,27 +12,17 @@ from pathlib import Path
 from typing import Any
 
 # %% ../../nbs/commands/training.ipynb #1d7ca000
-_INPUTS: tuple[str, ...] = (
-    "data",
-    "recipe",
-    "noise",
-    "extra",
-    "soundscapes",
-    "soundscape_labels",
-    "sites",
-    "scheduler",
-    "until",
-)
-_INPUTS += ("annotations", "complete", "verdicts", "teacher", "unlabelled")
 _OPTIONS = {"minutes": "run.minutes", "channel": "convert.channel"}
 
 
 def _layers(args: argparse.Namespace) -> list[dict[str, dict[str, str]]]:
     from birdnb.core.recipes import read_ini, read_overrides
+    from birdnb.core.settings import PATHS
     from birdnb.tools.session import demo_layer, input_layer, user_layers
 
+    inputs = {name: getattr(args, name, None) for name in ("recipe", *PATHS["run"], "complete", "scheduler", "until")}
     options = [f"{key}={value}" for name, key in _OPTIONS.items() if (value := getattr(args, name, None)) is not None]
-    given = [input_layer(**{name: getattr(args, name, None) for name in _INPUTS}), read_overrides(options + args.set)]
+    given = [input_layer(**inputs), read_overrides(options + args.set)]
     if args.command == "demo":
         return [demo_layer(args.out), *given]
     return [*([read_ini(args.settings)] if args.settings else user_layers(Path.cwd())), *given]

@@ -60,31 +60,15 @@ def only_annotated(labels: Labels, source: Path, tell: Callable[[str], None]) ->
     tell(f"Only the windows with a call in {source} are scored. If every call is annotated, give --complete.")
     return Labels(heard.assign(partial="yes").reset_index(drop=True), "events")
 
-# %% ../../nbs/core/annotations.ipynb #715d494c
-FILE: tuple[str, ...] = (
-    "filename",
-    "file",
-    "filepath",
-    "path",
-    "audio file",
-    "audio path",
-    "sound files",
-    "recording",
-    "audio",
-)
-FILE += ("itemid", "file id", "begin path", "begin file")
-LABEL: tuple[str, ...] = (
-    "labels",
-    "label",
-    "ebird_code",
-    "primary_label",
-    "species code",
-    "species",
-    "birds",
-    "hasbird",
-    "annotation",
-)
-LABEL += ("class", "category", "common name", "scientific name")
+# %% ../../nbs/core/annotations.ipynb #d3cab44b
+FILE = (
+    "filename", "file", "filepath", "path", "audio file", "audio path", "sound files", "recording", "audio",
+    "itemid", "file id", "begin path", "begin file",
+)  # fmt: skip
+LABEL = (
+    "labels", "label", "ebird_code", "primary_label", "species code", "species", "birds", "hasbird", "annotation",
+    "class", "category", "common name", "scientific name",
+)  # fmt: skip
 START = ("start", "start (s)", "start time", "start time (s)", "begin time (s)", "time start", "onset", "onset (s)")
 END = ("end", "end (s)", "end time", "end time (s)", "time end", "offset", "offset (s)", "stop")
 ROW_ID = ("row id", "filename seconds")

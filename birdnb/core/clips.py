@@ -27,20 +27,8 @@ from .workspace import Run
 CLIPS, SECONDS = "clips.csv", "seconds.csv"
 COLUMNS = ["key", "file", "start", "end", "labels", "fold"]
 _WHOLE = ("fold", "teacher_fold", "month", "second")
-_REAL = (
-    "start",
-    "end",
-    "at",
-    "seconds",
-    "level",
-    "rating",
-    "latitude",
-    "longitude",
-    "score",
-    "own_score",
-    "top_score",
-    "bird_score",
-)
+_SCORES = ("score", "own_score", "top_score", "bird_score")
+_REAL = ("start", "end", "at", "seconds", "level", "rating", "latitude", "longitude", *_SCORES)
 
 
 def read_rows(path: Path) -> pd.DataFrame:
@@ -53,7 +41,7 @@ def read_rows(path: Path) -> pd.DataFrame:
         rows[name] = pd.Series(np.array([unescape(text) for text in texts], dtype=object)[codes], dtype=object)
     return rows
 
-
+# %% ../../nbs/core/clips.ipynb #552d6c67
 @lru_cache(maxsize=8)
 def _read_once(path: Path, version: str) -> pd.DataFrame:
     return read_rows(path)

@@ -42,7 +42,7 @@ def connect(scheduler: str) -> Iterator[Any]:
                 f"One task killed every worker that tried it, perhaps for lack of memory. {error}"
             ) from None
 
-
+# %% ../../nbs/core/cluster.ipynb #83305bab
 def count_workers(scheduler: str) -> int:
     """Return how many trainings can run at once: one on each worker, or one here."""
     if not scheduler:

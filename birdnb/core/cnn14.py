@@ -148,9 +148,9 @@ CHECKPOINT_SHA256 = "e2ee543a27919542c2ea03eabaa70b24dcd4e6c8e05621de6b67a94e4c5
 _TIMEOUT_S = 15  # of silence from the server
 
 
-def fetch_checkpoint(*, url: str = CHECKPOINT_URL, sha256: str = CHECKPOINT_SHA256, cache: Path | None = None) -> Path:
+def fetch_checkpoint(*, url: str = CHECKPOINT_URL, sha256: str = CHECKPOINT_SHA256) -> Path:
     """Return the verified checkpoint, downloading it unless it is in the cache."""
-    folder = cache or cache_folder()
+    folder = cache_folder()
     downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_S, chunk_size=1 << 20)
     try:
         return Path(pooch.retrieve(url, f"sha256:{sha256}", CHECKPOINT_NAME, folder, downloader=downloader))

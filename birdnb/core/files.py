@@ -82,7 +82,7 @@ def cache_folder() -> Path:
     """Return `$BIRDNB_CACHE`, or else birdnb's folder in the user's cache."""
     return Path(os.environ.get("BIRDNB_CACHE") or platformdirs.user_cache_path("birdnb"))
 
-# %% ../../nbs/core/files.ipynb #1fb1a060
+
 def cached(kind: str, key: str, make: Callable[[Path], None]) -> Path:
     """Return a folder of the cache. If it is not there yet, `make` fills it, once however many processes ask."""
     folder = cache_folder() / kind / key
@@ -99,7 +99,7 @@ def cached(kind: str, key: str, make: Callable[[Path], None]) -> Path:
                     make(draft)
     return folder
 
-
+# %% ../../nbs/core/files.ipynb #8407efe4
 def shipped(name: str) -> Path:
     """Return the path of a file or folder that comes with birdnb."""
     package = Path(str(resources.files("birdnb")))

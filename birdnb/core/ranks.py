@@ -59,7 +59,7 @@ def _rank(rank: int, work: Callable[[], None], count: int, device: str, meeting:
         (meeting / "error").write_text(str(error), encoding="utf-8")
         raise
 
-
+# %% ../../nbs/core/ranks.ipynb #6a40e54f
 def on_each_rank(work: Callable[[], None], count: int, device: str) -> None:
     """Run `work` in `count` processes of one group, or here if `count` is 1. `work` must come from a module."""
     if count == 1:

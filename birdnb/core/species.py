@@ -115,9 +115,10 @@ def labels_by_name(species: pd.DataFrame) -> dict[str, str]:
     }
 
 
-def class_named(name: str, known: dict[str, str]) -> str:
-    """Return the class in `labels_by_name` that a name means, or an empty string."""
-    return next(filter(None, (known.get(label_key(one)) for one in (name, *both_names(name)))), "")
+def class_named(known: dict[str, str], *names: str) -> str:
+    """Return the class of the first of `names` that is `known` to `labels_by_name`, or an empty string."""
+    keys = (label_key(one) for name in names for one in (name, *both_names(name)))
+    return next((known[key] for key in keys if key in known), "")
 
 # %% ../../nbs/core/species.ipynb #24d6d423
 def join_species(
@@ -126,7 +127,7 @@ def join_species(
     """Return `species` and the `wanted` labels of `other` that it lacks, and each label's class or an empty string."""
     known, label_of, new = labels_by_name(species), {}, []
     for names in other.reindex(columns=_COLUMNS, fill_value="").to_numpy().tolist():
-        label = next(filter(None, (class_named(name, known) for name in names)), "")
+        label = class_named(known, *names)
         if not label and names[0] in wanted:
             label = names[0]
             new.append(names)
@@ -188,7 +189,7 @@ def secondary_classes(rows: pd.DataFrame, species: pd.DataFrame) -> list[str]:
 
     @cache
     def as_classes(cell: str) -> list[str]:
-        return [class_named(name, known) for name in split_labels(cell)]
+        return [class_named(known, name) for name in split_labels(cell)]
 
     return [
         join_labels(label for label in as_classes(cell) if label not in own.split(";")) if cell else ""

@@ -206,7 +206,7 @@ def _number(cell: str, mark: str) -> float:
         raise ValueError("which is not a number")
     return float(text)
 
-
+# %% ../../nbs/core/tables.ipynb #5eafe98a
 def parse_numbers(table: pd.DataFrame, column: str, *, default: float | None = None) -> NDArray[np.float64]:
     """Read a column of finite numbers, shape `(rows,)`. Blank cells take `default`, or without one are an error."""
     return _parse_floats(table, column, default, clock=False)

@@ -24,7 +24,7 @@ _SHOWN = 10
 
 def _listed(path: Path, known: dict[str, str], spellings: set[str], note: Callable[[str], None]) -> list[str]:
     rows = [[name for name in row if name] for row in read_names(path).to_numpy().tolist()]
-    labels = [next(filter(None, (class_named(name, known) for name in row)), "") for row in rows]
+    labels = [class_named(known, *row) for row in rows]
     lacking = [row[-1] for row, label in zip(rows, labels, strict=True) if not label]
     if not any(labels):
         raise SettingError(f"The model knows none of {path}, such as {lacking[0]!r}. {suggest(lacking[0], spellings)}")
@@ -37,13 +37,13 @@ def _listed(path: Path, known: dict[str, str], spellings: set[str], note: Callab
 
 
 def _typed(text: str, known: dict[str, str], spellings: set[str]) -> list[str]:
-    names = [text] if class_named(text, known) else [name.strip() for name in re.findall(r"[^,;\s][^,;]*", text)]
+    names = [text] if class_named(known, text) else [name.strip() for name in re.findall(r"[^,;\s][^,;]*", text)]
     for name in names:
-        if not class_named(name, known):
+        if not class_named(known, name):
             raise SettingError(f"{name!r} is neither a file nor a species of this model. {suggest(name, spellings)}")
-    return [class_named(name, known) for name in names]
+    return [class_named(known, name) for name in names]
 
-
+# %% ../../nbs/core/wanted.ipynb #9e780f12
 def wanted_classes(card: Card, species: Species, note: Callable[[str], None]) -> list[str]:
     """Return the classes, in the model's order, that some labels, names and files of names ask for."""
     columns = ["scientific_name", "common_name"]

@@ -109,10 +109,8 @@ def _mix_fold(run: Run, fold: int, most: int, settings: MixCv) -> Scenes:
         if calls.empty or noise.empty:
             raise DataError(f"Fold {fold} has no labelled audio or no noise to mix. Try fewer convert.folds.")
         count = min(most, max(40, len(calls) // 2 if stacks else 3 * len(calls)))
-        names, rng = (
-            [f"{chain}_mix{number:05}.wav" for number in range(count)],
-            np.random.default_rng([settings.seed, fold]),
-        )
+        names = [f"{chain}_mix{number:05}.wav" for number in range(count)]
+        rng = np.random.default_rng([settings.seed, fold])
         with output.build() as draft:
             if stacks:
                 mix_stacks(calls, split_seconds(noise), names, rng).save(draft)

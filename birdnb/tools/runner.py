@@ -46,7 +46,7 @@ class OwnKernel(AsyncKernelManager):
         command = [sys.executable, "-P", "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=CRITICAL"]
         return KernelSpec(argv=command, language="python")
 
-
+# %% ../../nbs/tools/runner.ipynb #eacee22a
 @contextmanager
 def _relayed(run: Run) -> Iterator[None]:
     """Give the kernels started in this block the deadline, and copy their progress to standard error."""
