@@ -7,7 +7,7 @@ import pytest
 from conftest import TINY, command, finish, start_run
 from filelock import FileLock
 
-from birdnb.core.settings import NOTEBOOKS
+from birdnb.core.sections import NOTEBOOKS
 from birdnb.tools.cli import main
 from birdnb.tools.compare import compare
 

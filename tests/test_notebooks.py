@@ -11,7 +11,7 @@ from conftest import ROOT, TINY
 from nbdev.test import test_nb as run_notebook
 from teachers import make_onnx_teacher
 
-from birdnb.core.settings import NOTEBOOKS
+from birdnb.core.sections import NOTEBOOKS
 from birdnb.tools.runner import OwnKernel
 
 ALL = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts)

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from birdnb.core.errors import SettingError
 from birdnb.core.recipes import Settings, join_list, load_settings, read_ini, read_overrides, recipe_names
-from birdnb.core.settings import SECTIONS, FrontEnd, Member, RunSettings
+from birdnb.core.sections import SECTIONS
+from birdnb.core.settings import FrontEnd, Member, RunSettings
 
 
 def load(*overrides):

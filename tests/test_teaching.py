@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import finish, start_run
+from safetensors.numpy import load_file
 from teachers import make_onnx_teacher
 
 import birdnb
@@ -14,6 +15,7 @@ from birdnb.core.guesses import guess, quiet_parts
 from birdnb.core.heard import Heard
 from birdnb.core.jobs import list_jobs, trained
 from birdnb.core.material import material
+from birdnb.core.teacher import Teacher
 from birdnb.phases import publish as publishing
 
 QUICK = ["teach.mixtures=240", "convert.unlabelled_hours=0.04"]
@@ -37,6 +39,7 @@ def test_the_card_and_the_report_name_the_teacher_and_what_it_lacks(best):
     assert str(run.options.teacher) not in json.dumps(about)
     assert f"<b>{lacking}</b>" in (run.folder / "report.html").read_text()
     assert trained(run, list_jobs(run, "train.final")[0]).blueprint.embedding == 48
+    assert not [name for name in load_file(next((run.folder / "model").glob("*seed0*"))) if "projection" in name]
 
 
 def test_the_model_carries_its_teacher_and_head(best, data, tmp_path):
@@ -85,10 +88,37 @@ def test_with_no_teacher_each_later_stage_learns_from_the_one_before(data, tmp_p
 
 
 def test_a_teacher_that_would_use_up_the_time_stops_the_run_early(best, tmp_path, monkeypatch):
-    monkeypatch.setattr("birdnb.phases.teach.TRIAL_WINDOWS", 2)
+    monkeypatch.setattr("birdnb.phases.teach.PART_WINDOWS", 1)
     options = best[0].options
     with pytest.raises(SettingError, match="The teacher needs about"):
         finish(start_run(tmp_path, options.data, "run.minutes=0.001", teacher=options.teacher))
+
+
+def test_a_teacher_hears_no_window_twice(best, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("birdnb.phases.teach.PART_WINDOWS", 5)
+    monkeypatch.setattr("birdnb.core.parallel.cores", lambda: 1)
+    heard, listen, stop_at = [], Teacher.listen, [10]
+
+    def counting(teacher, audio, rate):
+        if len(heard) in stop_at:
+            raise KeyboardInterrupt(stop_at.pop())
+        heard.append(len(audio))
+        return listen(teacher, audio, rate)
+
+    def taught(**more):
+        return finish(start_run(tmp_path, data / "train", *QUICK, teacher=best[0].options.teacher, **more), "teach")
+
+    monkeypatch.setattr(Teacher, "listen", counting)
+    with pytest.raises(KeyboardInterrupt):
+        taught()
+    taught()
+    run = taught(unlabelled=[data / "soundscapes"])
+    names = ["teach/recordings", "teach/unlabelled"]
+    ours, whole = ([Heard.load(one.finished(name)) for name in names] for one in (run, best[0]))
+    assert len(heard) == sum(len(one.windows) for one in ours)
+    for resumed, unbroken in zip(ours, whole, strict=True):
+        np.testing.assert_array_equal(resumed.scores, unbroken.scores)
+        np.testing.assert_array_equal(resumed.embeddings, unbroken.embeddings)
 
 
 def test_a_table_of_detections_teaches(data, tmp_path):

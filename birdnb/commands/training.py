@@ -17,7 +17,7 @@ _OPTIONS = {"minutes": "run.minutes", "channel": "convert.channel"}
 
 def _layers(args: argparse.Namespace) -> list[dict[str, dict[str, str]]]:
     from birdnb.core.recipes import read_ini, read_overrides
-    from birdnb.core.settings import PATHS
+    from birdnb.core.sections import PATHS
     from birdnb.tools.session import demo_layer, input_layer, user_layers
 
     inputs = {name: getattr(args, name, None) for name in ("recipe", *PATHS["run"], "complete", "scheduler", "until")}

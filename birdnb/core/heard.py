@@ -16,7 +16,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .clips import CLIPS, read_rows
-from .repeats import repeats
+from .repeats import repeats, spacing
 from .tables import write_csv
 
 # %% ../../nbs/core/heard.ipynb #d6334416
@@ -63,9 +63,8 @@ class Heard:
 # %% ../../nbs/core/heard.ipynb #41d0e299
 def cover(rows: pd.DataFrame, window_s: float) -> pd.DataFrame:
     """Return the windows of each row, with its other columns. A row shorter than a window stays whole."""
-    spare = (rows["end"] - rows["start"] - window_s).clip(lower=0).to_numpy(float)
-    counts = np.ceil(spare / window_s - 1e-9).astype(int) + 1
+    counts, hops = spacing((rows["end"] - rows["start"]).to_numpy(float), window_s)
     row, turn = repeats(counts)
     windows = rows.iloc[row].reset_index(drop=True)
-    start = windows["start"] + turn * (spare / np.maximum(counts - 1, 1))[row]
+    start = windows["start"] + turn * hops[row]
     return windows.assign(start=start, end=np.minimum(start + window_s, windows["end"]))

@@ -21,10 +21,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from .errors import SettingError, suggest
 from .files import shipped
+from .sections import NOTEBOOKS, PATHS, SECTIONS
 from birdnb.core.settings import (
-    NOTEBOOKS,
-    PATHS,
-    SECTIONS,
     Convert,
     Ensemble,
     FrontEnd,

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['FREE_WINDOW_S', 'is_model', 'Teacher']
 
-# %% ../../nbs/core/teacher.ipynb #320cadab
+# %% ../../nbs/core/teacher.ipynb #0b555b58
 import json
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from scipy.special import logit
 
 from .errors import DataError, SettingError
 from .features import Floats
+from .repeats import spacing
 from .tables import read_lines
 from .teacher_graphs import blaming, open_graph, trial_noise
 from .teacher_tables import read_output_names
@@ -126,9 +126,8 @@ class Teacher:
 
     def listen(self, audio: Floats, rate: int) -> tuple[Floats, Floats]:
         """Score `(frames,)` audio at `rate` in as few evenly spaced windows as cover it. Short audio is padded."""
-        seconds = len(audio) / rate
-        count = max(math.ceil(seconds / self.window_s - 1e-9), 1)
-        starts = (np.linspace(0, max(seconds - self.window_s, 0), count) * self.rate).round().astype(int)
+        count, hop_s = spacing(len(audio) / rate, self.window_s)
+        starts = (np.arange(count) * hop_s * self.rate).round().astype(int)
         heard = audio if rate == self.rate else soxr.resample(np.asarray(audio, np.float32), rate, self.rate)
         heard = np.pad(heard, (0, max(starts[-1] + self._samples - len(heard), 0)))
         scores, embeddings = zip(*(self(heard[None, start : start + self._samples]) for start in starts), strict=True)

@@ -23,7 +23,8 @@ from filelock import BaseFileLock, FileLock
 from .errors import BirdnbError
 from .files import atomic, file_digest, move_into_place, read_json, remove, write_json
 from .recipes import Settings
-from .settings import NOTEBOOKS, Convert, RunSettings, phase_of
+from .sections import NOTEBOOKS
+from .settings import Convert, RunSettings, phase_of
 from .store import Store
 
 # %% ../../nbs/core/workspace.ipynb #c10f7796

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['MAX_LOSS', 'FINDINGS', 'ENOUGH_NOISE', 'ensemble']
 
-# %% ../../nbs/07_ensemble.ipynb #6af86def
-import shutil
+# %% ../../nbs/07_ensemble.ipynb #9eb9d195
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from safetensors.numpy import load_file, save
 
 from .. import __version__
 from ..core.align import concatenate
@@ -120,8 +120,9 @@ def _copy(run: Run, jobs: list[Job], folder: Path, prefix: str = "") -> list[Blu
     blueprints = []
     for job in jobs:
         network, name = trained(run, job), f"{prefix}{job.member}.safetensors"
-        shutil.copyfile(network.path, folder / name)
-        blueprints.append(replace(network.blueprint, weights=name))
+        kept = {key: value for key, value in load_file(network.path).items() if not key.startswith("projection.")}
+        (folder / name).write_bytes(save(kept))  # less the layer that only served to learn from a teacher
+        blueprints.append(replace(network.blueprint, weights=name, embedding=0))
     return blueprints
 
 

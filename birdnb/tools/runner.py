@@ -27,7 +27,8 @@ from ..core.files import move_into_place, read_json, remove, shipped, write_text
 from ..core.jobs import SUMMARY, list_jobs, training_steps
 from ..core.progress import RELAY, RELAY_IS_TERMINAL
 from ..core.recipes import STEP_COUNTS, Settings
-from ..core.settings import NOTEBOOKS, phase_of
+from ..core.sections import NOTEBOOKS
+from ..core.settings import phase_of
 from ..core.workspace import Run
 from .session import DEADLINE, alone_in, check_folder, open_run
 

@@ -21,7 +21,8 @@ from ..core.errors import BirdnbError, DataError, SettingError
 from ..core.files import write_text
 from ..core.progress import say
 from ..core.recipes import Layer, Settings, check, join_list, load_settings, read_ini, read_overrides
-from ..core.settings import PATHS, SECTIONS, Ensemble, RunSettings, phase_of
+from ..core.sections import PATHS, SECTIONS
+from ..core.settings import Ensemble, RunSettings, phase_of
 from ..core.teacher import is_model
 from ..core.workspace import Run
 from .demo_data import make_demo_data
