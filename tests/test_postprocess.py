@@ -32,6 +32,13 @@ def test_edges_keep_their_level():
     assert smooth_neighbours(np.array([[0.7]]), 0.2)[0, 0] == pytest.approx(0.7)
 
 
+def test_a_last_scrap_changes_no_other_window():
+    steps, scores, bird = PostProcess(1, 0.2, 0.5), np.array([[0.3], [0.9], [0.0]]), np.array([0.5, 1.0, 0.0])
+    without = steps.apply(scores[:2], window_s=5, bird=bird[:2])
+    assert steps.apply(scores, window_s=5, bird=bird).tolist() == [*without.tolist(), [0]]
+    assert not steps.apply(np.zeros((2, 1)), window_s=5, bird=bird[:2]).any()
+
+
 def test_the_steps_run_in_order():
     result = PostProcess(1, 0.1, 0.5).apply(np.array([[0.6], [0.2]]), window_s=5, bird=np.array([1.0, 0.0]))
     assert result[:, 0] == pytest.approx([0.9 * 0.76 + 0.1 * 0.52, (0.1 * 0.76 + 0.9 * 0.52) / 2])

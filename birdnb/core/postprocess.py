@@ -67,6 +67,12 @@ class PostProcess:
 
     def apply(self, scores: np.ndarray, *, window_s: float, bird: np.ndarray | None = None) -> np.ndarray:
         """Correct one file's scores (windows, classes). Without `bird` (windows,), the detector's step is skipped."""
+        result = self._steps(scores, window_s, bird)
+        if len(scores) > 1 and (silent := scores[-1] == 0).any():
+            result[:-1, silent] = self._steps(scores[:-1, silent], window_s, None if bird is None else bird[:-1])
+        return result
+
+    def _steps(self, scores: np.ndarray, window_s: float, bird: np.ndarray | None) -> np.ndarray:
         sounding = scores > 0
         if self.file_mean:
             scores = boost_by_file_mean(scores, self.file_mean, window_s=window_s)
