@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['Span', 'STRETCH_S', 'open_stream', 'seekable_seconds', 'decoded_seconds', 'read_excerpts', 'spread_stretches']
 
-# %% ../../nbs/core/excerpts.ipynb #6db7df6b
+# %% ../../nbs/core/excerpts.ipynb #7588a30d
 import math
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from .audio import Audio, AudioStream
-from .decoders import Tally, decode
+from .audio import Audio, AudioStream, to_audio
+from .decoders import MAX_RATE, MIN_RATE, Tally, decode
 from .errors import AudioError
 from .repeats import repeats
 
@@ -54,15 +53,17 @@ def decoded_seconds(path: Path) -> float:
 
 # %% ../../nbs/core/excerpts.ipynb #288ebac0
 def _sought(path: Path, spans: Sequence[Span], rate: int, channel: int | None) -> Iterator[Audio]:
-    with path.open("rb") as file, soundfile.SoundFile(file) as sound, tempfile.TemporaryDirectory() as scratch:
+    """Yield the spans up to the first that cannot be had by seeking."""
+    with path.open("rb") as file, soundfile.SoundFile(file) as sound:
+        channel = channel if sound.channels > 1 else None
+        if not MIN_RATE <= sound.samplerate <= MAX_RATE or (channel or 0) >= sound.channels:
+            return  # a stream names the cause
         for start, end in spans:
             sound.seek(round(start * sound.samplerate))
             samples = sound.read(round((end - start) * sound.samplerate), dtype="float32", always_2d=True)
-            soundfile.write(part := Path(scratch) / "part.wav", samples, sound.samplerate, "FLOAT")
-            try:
-                yield np.concatenate(list(open_stream(part, rate, channel)))
-            except AudioError:
+            if not len(samples):
                 return
+            yield to_audio(samples, sound.samplerate, rate, channel=channel)
 
 
 def _streamed(stream: AudioStream, spans: Sequence[Span]) -> Iterator[Audio]:
