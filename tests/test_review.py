@@ -11,6 +11,7 @@ import nbformat
 import numpy as np
 import pandas as pd
 import pytest
+import soundfile
 from scipy.special import expit, logit
 
 from birdnb.core.audio import write_wav
@@ -103,6 +104,15 @@ def test_a_slip_is_corrected_and_a_review_goes_on_where_it_stopped(detections):
     assert (first.queue.clip["start"], first.panel.count.value) == (starts[4], "4 of 40 reviewed")
     verdicts = first.verdicts().set_index("start")["verdict"]
     assert verdicts[starts[:4]].tolist() == ["yes", "no", "yes", "unsure"]
+
+
+def test_a_review_plays_the_chosen_channel(detections, tmp_path, monkeypatch):
+    soundfile.write(tmp_path / "card" / "<b>.wav", np.tile([0.5, 0.25], (40 * 8000, 1)), 8000)
+    played = []
+    monkeypatch.setattr("birdnb.tools.review.player", lambda audio, *_, **__: played.append(np.median(audio)) or "")
+    Review(detections, channel=1)
+    assert played == pytest.approx([0.25], abs=1e-3)
+    assert "no channel 2" in Review(detections, channel=2).panel.clip.value
 
 
 def test_a_clip_that_cannot_be_heard_or_saved_gets_no_verdict(detections, tmp_path):

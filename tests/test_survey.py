@@ -127,6 +127,28 @@ def test_a_clip_is_what_prediction_heard_and_is_reached_by_seeking(tmp_path, mon
     assert np.corrcoef(read_clip(path, 6, 7), whole[6 * RATE : 7 * RATE])[0, 1] > 0.98
 
 
+def test_a_sought_clip_is_mixed_as_a_stream_is_with_no_scratch_file(tmp_path, monkeypatch):
+    tone = 0.5 * np.sin(np.arange(48_000) / 3)
+    soundfile.write(path := tmp_path / "reversed.wav", np.stack([tone, -tone / 2], axis=1), 48_000)
+    soundfile.write(slow := tmp_path / "slow.wav", tone[:500], 500)
+    monkeypatch.delattr(soundfile, "write")
+    whole = read_audio(path, RATE)
+    np.testing.assert_allclose(read_clip(path, 0, 1), whole, atol=1e-4)
+    np.testing.assert_allclose(read_clip(path, 0, 1, channel=1), -whole / 2, atol=1e-4)
+    with pytest.raises(AudioError, match="no channel 2"):
+        read_clip(path, 0, 1, channel=2)
+    with pytest.raises(AudioError, match="500 Hz"):
+        read_clip(slow, 0, 1)
+
+
+def test_the_page_plays_the_chosen_channel(tmp_path, monkeypatch):
+    soundfile.write(tmp_path / "a.wav", np.tile([0.5, 0.25], (RATE, 1)), RATE)
+    path, played = str(table(tmp_path, f"{HEADER}\na.wav,0,1,wren,0.5\n")), []
+    monkeypatch.setattr(survey_report, "player", lambda audio, *_, **__: played.append(audio[0]) or "")
+    assert [main(["report", path, f"--channel={channel}"]) for channel in (1, 2, -1)] == [0, 1, 2]
+    assert played == [0.25]
+
+
 def test_a_clip_of_an_unfinished_file_is_decoded(tmp_path):
     write_wav(path := tmp_path / "flat.wav", np.linspace(0, 1, 40 * RATE), RATE)
     expected, whole = read_clip(path, 28, 33), path.read_bytes()

@@ -18,7 +18,12 @@ def _report(args: argparse.Namespace) -> int:
 
     out = args.out or args.detections.parent / f"{args.detections.stem}.html"
     problems = write_survey_report(
-        args.detections, out, audio=args.audio, verdicts=args.verdicts, shift_hours=args.shift_hours
+        args.detections,
+        out,
+        audio=args.audio,
+        verdicts=args.verdicts,
+        channel=args.channel,
+        shift_hours=args.shift_hours,
     )
     for file, problem in list(problems.items())[:20]:
         print(f"{file}: {problem}", file=sys.stderr)
@@ -61,6 +66,7 @@ def add_surveying(report: argparse.ArgumentParser, thresholds: argparse.Argument
     report.add_argument("--out", metavar="FILE", type=Path, help="default: the table's name, ending in .html")
     report.add_argument("--audio", metavar="DIR", type=Path, help="where the recordings are, if they have moved")
     report.add_argument("--verdicts", metavar="FILE", type=Path, help="default: verdicts.csv beside the table")
+    report.add_argument("--channel", metavar="N", type=int, help="the channel that predict was given, for the clips")
     report.add_argument(
         "--shift-hours", metavar="H", type=float, default=0, help="add to every time, as from UTC to local time"
     )

@@ -181,11 +181,11 @@ def read_survey(path: Path, *, audio: Path | None = None, times: bool = True) ->
 RATE, MAX_CLIP_S = 32_000, 30
 
 
-def read_clip(path: str, start_s: float, end_s: float) -> Audio:
+def read_clip(path: str, start_s: float, end_s: float, *, channel: int | None = None) -> Audio:
     """Return (frames,) of mono sound at `RATE`, at most `MAX_CLIP_S` long, or raise `AudioError`."""
     if not os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for a name that is too long or forbidden)
         raise AudioError("no such file.", path)
-    [audio] = read_excerpts(Path(path), [(start_s, min(end_s, start_s + MAX_CLIP_S))], RATE)
+    [audio] = read_excerpts(Path(path), [(start_s, min(end_s, start_s + MAX_CLIP_S))], RATE, channel=channel)
     if not len(audio):
         raise AudioError(f"it ends before {start_s:g} s.", path)
     return audio

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.audio import check_channel
 from ..core.calibration import check_precision, verdict_thresholds
 from ..core.errors import AudioError, BirdnbError, DataError, SettingError
 from ..core.media import Html, clip_caption, player, spectrogram
@@ -61,8 +62,8 @@ class Queue:
         return self.clips.iloc[self.place] if self.place < len(self.clips) else None
 
 # %% ../../nbs/tools/review.ipynb #c7147ffb
-def _show(clip: pd.Series, verdict: str, *, autoplay: bool) -> Html:
-    audio = read_clip(clip["path"], clip["start"], clip["end"])
+def _show(clip: pd.Series, verdict: str, *, channel: int | None, autoplay: bool) -> Html:
+    audio = read_clip(clip["path"], clip["start"], clip["end"], channel=channel)
     said = Html(" · score {:.2f} · <b>you said {}</b>").format(clip["score"], verdict) if verdict else ""
     media = spectrogram(audio, RATE, pixels=(720, 280)) + player(audio, RATE, autoplay=autoplay)
     return media + Html('<div style="overflow-wrap:anywhere">{}{}</div>').format(clip_caption(clip), said)
@@ -97,7 +98,7 @@ class Panel:
         top, buttons = widgets.HBox([self.species, self.bar, self.count]), widgets.HBox(list(self.buttons.values()))
         self.box = widgets.VBox([top, self.clip, buttons, self.status], layout={"max_width": "724px"})
 
-    def show(self, queue: Queue, name: str, *, autoplay: bool) -> None:
+    def show(self, queue: Queue, name: str, *, channel: int | None, autoplay: bool) -> None:
         """Show the clip in hand, of the species called `name`. One that cannot be heard takes no verdict."""
         total, done, heard = len(queue.clips), sum(map(bool, queue.verdicts)), False
         self.bar.max, self.bar.value, self.count.value = total, done, f"{done} of {total} reviewed"
@@ -105,7 +106,7 @@ class Panel:
             self.clip.value = "<p>That was the last clip. Choose another species, or go back.</p>"
         else:
             try:
-                shown, heard = _show(queue.clip, queue.verdicts[queue.place], autoplay=autoplay), True
+                shown, heard = _show(queue.clip, queue.verdicts[queue.place], channel=channel, autoplay=autoplay), True
             except AudioError as error:
                 shown = _warning(f"{error} If the recordings have moved, give their folder as audio=.")
             self.clip.value = Html("<b>Is {} in this clip?</b> Clip {}").format(name, queue.place + 1) + shown
@@ -123,16 +124,19 @@ class Review:
         *,
         verdicts: str | os.PathLike[str] | None = None,
         audio: str | os.PathLike[str] | None = None,
+        channel: int | None = None,
         clips: int = 50,
         precision: float = 0.9,
     ) -> None:
         check_precision(precision)
+        check_channel(channel)
         if clips < 1:
             raise SettingError(f"clips must be at least 1, not {clips}.")
         self.path = Path(verdicts or Path(detections).with_name(DEFAULT_NAME)).resolve()
         if self.path == Path(detections).resolve():
             raise SettingError(f"The verdicts cannot be saved in {detections} itself. Name another file as verdicts=.")
-        self.audio, self.clips, self.precision = Path(audio).absolute() if audio else None, clips, precision
+        self.audio, self.channel = Path(audio).absolute() if audio else None, channel
+        self.clips, self.precision = clips, precision
         self.survey = read_survey(Path(detections), audio=self.audio, times=False)
         if self.survey.rows.empty:
             raise DataError(f"{detections} has no detections to review. Predict with a lower --threshold.")
@@ -188,7 +192,7 @@ class Review:
 
     def _draw(self, *, autoplay: bool) -> None:
         species = self.panel.species.value
-        self.panel.show(self.queue, self.survey.name(species), autoplay=autoplay)
+        self.panel.show(self.queue, self.survey.name(species), channel=self.channel, autoplay=autoplay)
         status = Html.escape(_standing(self.saved[self.saved["species"] == species], self.precision))
         if self.queue.rescored:
             status += _warning(f"{self.path.name} holds another model's scores. Name a new file as verdicts=.")

@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from .. import __version__
+from ..core.audio import check_channel
 from ..core.errors import AudioError, SettingError
 from ..core.files import write_text
 from ..core.media import clip_caption, player, render, spectrogram
@@ -76,14 +77,14 @@ def best_rows(rows: pd.DataFrame, count: int) -> pd.DataFrame:
     return rows.iloc[np.argsort(turn.to_numpy(), kind="stable")[:count]]
 
 
-def _clips(rows: pd.DataFrame, species: int, problems: dict[str, str]) -> list[dict[str, Any]]:
+def _clips(rows: pd.DataFrame, species: int, channel: int | None, problems: dict[str, str]) -> list[dict[str, Any]]:
     """Return the first clips that can be read, as many as suit a page of this many `species`."""
     count = min(max(MAX_CLIPS // species, 1), CLIPS_A_SPECIES)
     clips: list[dict[str, Any]] = []
     for index, row in rows.iterrows():
         if len(clips) < count and row["file"] not in problems:
             try:
-                audio = read_clip(row["path"], row["start"], row["end"])
+                audio = read_clip(row["path"], row["start"], row["end"], channel=channel)
             except AudioError as error:
                 problems[row["file"]] = error.cause
                 continue
@@ -97,7 +98,9 @@ def _natural(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name.casefold())
 
 
-def _species(survey: Survey, sites: pd.Index, judged: pd.DataFrame, problems: dict[str, str]) -> list[dict[str, Any]]:
+def _species(
+    survey: Survey, sites: pd.Index, judged: pd.DataFrame, channel: int | None, problems: dict[str, str]
+) -> list[dict[str, Any]]:
     """Describe the species that the page shows, the most detected first."""
     groups = survey.rows.groupby("species", observed=True).indices
     labels = sorted(groups, key=lambda label: (-len(groups[label]), label))[:MAX_SPECIES]
@@ -115,27 +118,34 @@ def _species(survey: Survey, sites: pd.Index, judged: pd.DataFrame, problems: di
                 "sites": int((by_site > 0).sum()),
                 "by_site": by_site.loc[sites].tolist(),
                 "verdicts": {verdict: int((verdicts == verdict).sum()) for verdict in VERDICTS},
-                "clips": _clips(survey.located(best_rows(own, _TRIES)), len(labels), problems),
+                "clips": _clips(survey.located(best_rows(own, _TRIES)), len(labels), channel, problems),
             }
         )
     return described
 
 # %% ../../nbs/tools/survey_report.ipynb #ad157267
 def write_survey_report(
-    detections: Path, out: Path, *, audio: Path | None = None, verdicts: Path | None = None, shift_hours: float = 0
+    detections: Path,
+    out: Path,
+    *,
+    audio: Path | None = None,
+    verdicts: Path | None = None,
+    channel: int | None = None,
+    shift_hours: float = 0,
 ) -> dict[str, str]:
     """Write the page. Return the recordings whose clips could not be read, each with the cause."""
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise SettingError(f"The page cannot be written to {out}. Name a file that ends in .html.")
     if not -24 <= shift_hours <= 24:
         raise SettingError(f"The clock can be shifted by -24 to 24 hours, not {shift_hours:g}.")
+    check_channel(channel)
     survey, problems = read_survey(detections, audio=audio), dict[str, str]()
     rows, beside = survey.rows, detections.with_name(DEFAULT_NAME)
     judged = rows.iloc[:0].assign(verdict="")
     if verdicts or beside.is_file():
         judged = survey.judged(read_verdicts(verdicts or beside, audio=audio))
     sites = pd.Index(sorted(rows["site"].value_counts().index[:MAX_SITES], key=_natural))
-    species = _species(survey, sites, judged, problems)
+    species = _species(survey, sites, judged, channel, problems)
     most = max((count for one in species for count in one["by_site"]), default=1)
     page = render(
         "survey.html",
