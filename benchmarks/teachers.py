@@ -3,7 +3,8 @@
 python benchmarks/teachers.py DATA BIRDNET.tflite OUT [MINUTES [PART ...]]
 
 The parts are puerto-rico, nips4b, france and self-taught; by default, all of them. On `france`, every other field clip
-is unlabelled audio, and the rest are scored. `best` goes on in the folder of `default`, and so shares its network.
+is unlabelled audio, and the rest are scored. `default` goes on in the folder of `best`, and so takes the network that
+`best` trained within its own time limit.
 """
 
 import shutil
@@ -20,8 +21,8 @@ from birdnb.core.files import atomic
 from birdnb.core.metrics import average_precisions
 
 TARGETS = {
-    "default": {"puerto-rico/test": 0.83, "test-far": 0.76, "nips4b/test": 0.72, "france": 0.45},
     "best": {"puerto-rico/test": 0.87, "test-far": 0.81, "nips4b/test": 0.77, "france": 0.56},
+    "default": {"puerto-rico/test": 0.83, "test-far": 0.76, "nips4b/test": 0.72, "france": 0.45},
 }
 
 
@@ -58,6 +59,7 @@ def main(data: Path, teacher: Path, out: Path, minutes: str = "30", *parts: str)
         for recipe in TARGETS:
             train(data, place, out / part, *options, "--teacher", teacher, "--recipe", recipe)
             score(recipe, out / part, data, place, out)
+            shutil.copytree(out / part / "model", out / f"{part}-{recipe}", dirs_exist_ok=True)
     for recipe, targets in TARGETS.items():
         show(f"Targets for {recipe}", targets)
 
