@@ -35,7 +35,7 @@ def load(
 
 
 def review(detections: str | os.PathLike[str], **options: Any) -> "Review":
-    """Return a widget for reviewing detections. Options: `verdicts`, `audio`, `clips`, `precision`."""
+    """Return a widget for reviewing detections. Options: `verdicts`, `audio`, `channel`, `clips`, `precision`."""
     from birdnb.tools.review import Review
 
     return Review(detections, **options)

@@ -4,19 +4,23 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import soundfile
 from conftest import finish, start_run
 from safetensors.numpy import load_file
+from scipy.special import logit
 from teachers import make_onnx_teacher
 
 import birdnb
+from birdnb.core.calls import Guesses
 from birdnb.core.clips import converted, species_table
 from birdnb.core.errors import SettingError
-from birdnb.core.guesses import guess, quiet_parts
-from birdnb.core.heard import Heard
+from birdnb.core.guesses import guess, quiet_parts, sharpened
+from birdnb.core.heard import EVEN, Heard
 from birdnb.core.jobs import list_jobs, trained
 from birdnb.core.material import material
 from birdnb.core.teacher import Teacher
 from birdnb.phases import publish as publishing
+from birdnb.phases.teach import rescaled
 
 QUICK = ["teach.mixtures=240", "convert.unlabelled_hours=0.04"]
 
@@ -62,16 +66,18 @@ def test_a_bundle_holds_the_teacher_and_asks_for_its_runtime(best, tmp_path, mon
     assert asked == ["bands.onnx"] and birdnb.load(bundle).card.teacher.files == ["bands.onnx"]
 
 
-def test_the_network_labels_only_what_the_teacher_lacks(best):
+def test_a_teacher_that_lacks_a_species_waits_for_a_network_that_knows_it(best):
     run, _ = best
-    alone, helped = guess(run, None), guess(run, list_jobs(run, "train")[0])
-    assert np.isnan(alone.scores[:, -1]).all() and not np.isnan(helped.scores).any()
-    np.testing.assert_array_equal(alone.scores[:, :-1], helped.scores[:, :-1])
+    assert guess(run, None) is None
+    helped, taught = guess(run, list_jobs(run, "train")[0]).scores, Heard.load(run.finished("teach/unlabelled")).scores
+    believed = helped[:, -1] < 0.5
+    assert believed.any() and np.isnan(taught[:, -1]).all() and not np.isnan(helped).any()
+    np.testing.assert_array_equal(helped[believed, :-1], sharpened(taught, EVEN)[believed, :-1])
 
 
 def test_quiet_parts_are_the_stillest_windows_with_no_guess(best):
     run, _ = best
-    guessed = guess(run, None)
+    guessed = Heard.load(run.finished("teach/unlabelled"))
     assert quiet_parts(guessed, run.store).empty  # any window may hold the species that the teacher lacks
     scores = np.zeros_like(guessed.scores)
     scores[::2, 0] = 0.9
@@ -129,8 +135,38 @@ def test_a_table_of_detections_teaches(data, tmp_path):
     run = finish(start_run(tmp_path / "run", data / "train", teacher=tmp_path / "results.csv"), "train")
     heard = Heard.load(run.finished("teach/recordings"))
     column = species_table(run)["label"].tolist().index(label)
-    assert heard.scores[heard.near(key, 1), column] == 0.75 and heard.scores[heard.near(key, 99), column] == 0
+    assert heard.scores[heard.near(key, 1), column] == pytest.approx(0.75, abs=1e-3)
+    assert heard.scores[heard.near(key, 99), column] == 0
     assert np.isnan(heard.scores[(heard.windows["key"] != key).to_numpy()]).all()
+
+
+def test_a_table_keeps_each_sites_detections_to_its_own_audio(data, tmp_path):
+    label = species_table(finish(start_run(tmp_path / "run", data / "train"), "convert"))["label"][0]
+    for number, site in enumerate("abcd"):
+        (tmp_path / "cards" / site).mkdir(parents=True)
+        noise = np.random.default_rng(number).normal(size=32_000 * 30) / 20
+        soundfile.write(tmp_path / "cards" / site / "0600.wav", noise, 32_000)
+    inputs = {"unlabelled": [tmp_path / "cards"]}
+    run = finish(start_run(tmp_path / "run", data / "train", "convert.unlabelled_hours=0.009", **inputs), "convert")
+    (sampled,) = converted(run, "unlabelled")["file"].unique()
+    others = [f"{site}/0600.wav" for site in "abcd" if not sampled.endswith(f"{site}/0600.wav")]
+    table = pd.DataFrame({"file": others, "start": 0, "end": 30, "species": label, "score": 0.9})
+    table.to_csv(tmp_path / "results.csv", index=False)
+    inputs["teacher"] = tmp_path / "results.csv"
+    run = finish(start_run(tmp_path / "run", data / "train", "convert.unlabelled_hours=0.009", **inputs), "teach")
+    assert np.isnan(Heard.load(run.finished("teach/unlabelled")).scores).all()
+
+
+@pytest.mark.parametrize(("scores", "expected"), [([0, 0.1, 0.8], [0, 0.1, 0.8]), ([0.01, 0.4], [0.001, 0.05])])
+def test_with_nothing_labelled_to_judge_by_only_a_list_of_detections_is_believed(scores, expected):
+    np.testing.assert_allclose(rescaled(logit(np.array(scores)), None), expected, atol=1e-3)
+
+
+def test_stray_guesses_of_absent_species_are_seldom_drawn():
+    labels = [*np.repeat(np.arange(30), 200).astype(str), *np.repeat(np.arange(30, 200), 3).astype(str), *[""] * 5500]
+    windows = pd.DataFrame({"key": "k", "start": 0.0, "end": 3.0, "labels": labels})
+    chances = np.diff(Guesses(Heard(windows, None, None), None).pool.cumulative, prepend=0)
+    assert chances[6000:6510].sum() < 0.1 * chances.sum()
 
 
 @pytest.mark.parametrize(

@@ -23,10 +23,11 @@ from .store import Store
 class Pool:
     """Rows to draw random crops from."""
 
-    def __init__(self, rows: pd.DataFrame, store: Store, *, balance: float = 0) -> None:
+    def __init__(self, rows: pd.DataFrame, store: Store, *, balance: float = 0, least_count: float = 1) -> None:
         self.store = store
         self.keys, self.starts, self.ends = (rows[column].to_numpy() for column in ("key", "start", "end"))
-        self.cumulative = np.cumsum(_rarest_count(rows["labels"]) ** -balance if balance else np.ones(len(rows)))
+        counts = _rarest_count(rows["labels"]) if balance else np.ones(len(rows))
+        self.cumulative = np.cumsum(counts.clip(min=least_count) ** -balance)
 
     def pick(self, rng: np.random.Generator) -> int:
         """Return a row's position."""
@@ -120,9 +121,9 @@ class Calls:
         call = Call(audio, target, known, self.targets.weights[row], np.zeros(self.width, np.float32))
         if not self.heard or (window := self.heard.near(self.pool.keys[row], middle)) is None:
             return 0, call
-        scores = self.heard.scores[window].astype(np.float32)
+        scores, named = self.heard.scores[window].astype(np.float32), own | (self.targets.secondary[row] > 0)
         call = replace(call, embedding=self.heard.embeddings[window].astype(np.float32))
-        if not own.any() or np.isnan(scores[own]).any() or not known.all():
+        if not own.any() or np.isnan(scores[named]).any() or not known.all():
             return 0, call
         return float(scores[own].max()), replace(call, target=np.fmax(target, scores))
 
@@ -131,7 +132,7 @@ class Guesses:
     """Windows of unlabelled audio to draw calls from. Their `labels` only serve to balance them."""
 
     def __init__(self, heard: Heard, store: Store) -> None:
-        self.heard, self.pool = heard, Pool(heard.windows, store, balance=0.7)
+        self.heard, self.pool = heard, Pool(heard.windows, store, balance=0.7, least_count=0.02 * len(heard.windows))
 
     def draw(self, rng: np.random.Generator, seconds: float) -> Call:
         """Return a crop of one window, with the scores for it as its target."""

@@ -59,7 +59,8 @@ class Loss(nn.Module):
 def _on_cells(cells: Tensor, shares: Tensor, shown: Shown) -> Tensor:
     leading = shown.birds * (shown.birds >= shown.birds.amax(2, keepdim=True))
     targets = (shares.flatten(2)[..., None] * leading[:, :, None]).amax(1)
-    return _weighted(cells, targets, shown.weights[:, None].expand_as(targets))
+    likely_too = ((shown.birds >= 0.5) & (leading == 0)).any(1)
+    return _weighted(cells, targets, (shown.weights * ~likely_too)[:, None].expand_as(targets))
 
 
 def _weighted(logits: Tensor, targets: Tensor, weights: Tensor) -> Tensor:

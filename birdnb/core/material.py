@@ -28,7 +28,7 @@ def _sources(run: Run, job: Job) -> tuple[list[str], list[str]]:
 def material_inputs(run: Run, job: Job) -> list[str]:
     """Name the outputs that a job's material is made from."""
     clips, noise = _sources(run, job)
-    taught = ["teach/recordings", "teach/unlabelled"] if run.options.teacher else []
+    taught = ["teach/recordings", *["teach/unlabelled"] * bool(run.options.unlabelled)] if run.options.teacher else []
     return ["convert/recordings", *clips, *noise, *taught, *["convert/unlabelled"] * bool(job.settings.start_from)]
 
 # %% ../../nbs/core/material.ipynb #00a87a46

@@ -17,13 +17,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from .batches import Batches
 from .blend import unit_length
+from .budget import in_time
 from .clips import species_table
 from .errors import SettingError
 from .features import Floats
 from .jobs import Job, fold_name, noise_fold
 from .material import material, material_inputs
-from .parallel import thread_map
-from .progress import progress
 from .settings import Ensemble, Teach, Train
 from .teacher import Teacher
 from .teacher_tables import match_species
@@ -94,7 +93,7 @@ def _examples(run: Run, job: Job, teacher: Teacher) -> list[Floats]:
         return np.stack(embeddings), batch.targets[:, 0], batch.weights
 
     steps = range(math.ceil(count / MIXING.batch))
-    parts = progress(thread_map(listen, steps), head_name(job.fold), total=len(steps))
+    parts = in_time(listen, steps, run, "the head's mixtures")
     return [np.concatenate(column, dtype=np.float32) for column in zip(*parts, strict=True)]
 
 # %% ../../nbs/core/teacher_head.ipynb #0eb47190

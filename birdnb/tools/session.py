@@ -88,13 +88,13 @@ def alone_in(folder: Path) -> Iterator[None]:
 # %% ../../nbs/tools/session.ipynb #1bb4c50c
 def _check_inputs_are_used(settings: Settings) -> None:
     options, sources = settings.get(RunSettings), {settings.stage(step).source for step in settings.stages}
-    for name, used, other in [
-        ("extra", "extra" in sources, "stackup"),
-        ("unlabelled", "unlabelled" in sources, "default"),
-        ("teacher", "teach" in options.steps, "default"),
+    for name, used, advice in [
+        ("extra", "extra" in sources, "Add --set train.source=extra, or use the stackup recipe."),
+        ("unlabelled", "unlabelled" in sources, "The default recipe has a step that does."),
+        ("teacher", "teach" in options.steps, "The default recipe has a step that does."),
     ]:
         if getattr(options, name) and not used:
-            raise SettingError(f"Nothing in run.steps uses --{name}. The {other} recipe has a step that does.")
+            raise SettingError(f"Nothing in run.steps uses --{name}. {advice}")
     if settings.get(Ensemble).with_teacher and not is_model(Path(options.teacher)):
         raise SettingError(f"The {options.recipe} recipe needs a .tflite or .onnx model. Give one with --teacher.")
 
