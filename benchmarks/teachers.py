@@ -2,9 +2,9 @@
 
 python benchmarks/teachers.py DATA BIRDNET.tflite OUT [MINUTES [PART ...]]
 
-The parts are puerto-rico, nips4b, france and self-taught; by default, all of them. On `france`, every other field clip
-is unlabelled audio, and the rest are scored. `default` goes on in the folder of `best`, and so takes the network that
-`best` trained within its own time limit.
+The parts are puerto-rico, nips4b and france, and two on france with no teacher: self-taught, and untaught, which has no
+unlabelled audio either. By default, all of them. On france, every other field clip is unlabelled audio, and the rest
+are scored. `default` goes on in the folder of `best`, and so takes the network that `best` trained within its limit.
 """
 
 import shutil
@@ -49,10 +49,10 @@ def score(name: str, run: Path, data: Path, place: str, out: Path) -> None:
 
 def main(data: Path, teacher: Path, out: Path, minutes: str = "30", *parts: str) -> None:
     """Train and score each part."""
-    for part in parts or [*SCORED, "self-taught"]:
-        place = "france" if part == "self-taught" else part
-        options = ["--minutes", minutes, *(["--unlabelled", halves(data, out)[0]] if place == "france" else [])]
-        if part == "self-taught":
+    for part in parts or [*SCORED, "self-taught", "untaught"]:
+        place, adapts = part if part in SCORED else "france", part in ("france", "self-taught")
+        options = ["--minutes", minutes, *(["--unlabelled", halves(data, out)[0]] if adapts else [])]
+        if part not in SCORED:
             train(data, place, out / part, *options)
             score(part, out / part, data, place, out)
             continue

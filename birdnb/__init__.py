@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from birdnb.tools.review import Review
 
 # %% ../nbs/package.ipynb #ec4d1eb3
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
