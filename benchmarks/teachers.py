@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from common import SCORED, aligned, show, show_cmap, train
+from headline import quiet
 
 import birdnb
 from birdnb.core.audio import find_audio
@@ -59,6 +60,8 @@ def main(data: Path, teacher: Path, out: Path, minutes: str = "30", *parts: str)
         for recipe in TARGETS:
             train(data, place, out / part, *options, "--teacher", teacher, "--recipe", recipe)
             score(recipe, out / part, data, place, out)
+            if part == "puerto-rico":
+                quiet(data, out / part)
             shutil.copytree(out / part / "model", out / f"{part}-{recipe}", dirs_exist_ok=True)
     for recipe, targets in TARGETS.items():
         show(f"Targets for {recipe}", targets)
