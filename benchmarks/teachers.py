@@ -21,6 +21,7 @@ from birdnb.core.audio import find_audio
 from birdnb.core.files import atomic
 from birdnb.core.metrics import average_precisions
 
+NO_TEACHER = ("self-taught", "untaught")
 TARGETS = {
     "best": {"puerto-rico/test": 0.87, "test-far": 0.81, "nips4b/test": 0.77, "france": 0.56},
     "default": {"puerto-rico/test": 0.83, "test-far": 0.76, "nips4b/test": 0.72, "france": 0.45},
@@ -50,10 +51,10 @@ def score(name: str, run: Path, data: Path, place: str, out: Path) -> None:
 
 def main(data: Path, teacher: Path, out: Path, minutes: str = "30", *parts: str) -> None:
     """Train and score each part."""
-    for part in parts or [*SCORED, "self-taught", "untaught"]:
-        place, adapts = part if part in SCORED else "france", part in ("france", "self-taught")
+    for part in parts or [*SCORED, *NO_TEACHER]:
+        place, adapts = "france" if part in NO_TEACHER else part, part in ("france", "self-taught")
         options = ["--minutes", minutes, *(["--unlabelled", halves(data, out)[0]] if adapts else [])]
-        if part not in SCORED:
+        if part in NO_TEACHER:
             train(data, place, out / part, *options)
             score(part, out / part, data, place, out)
             continue

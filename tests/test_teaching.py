@@ -135,7 +135,7 @@ def test_a_table_of_detections_teaches(data, tmp_path):
     run = finish(start_run(tmp_path / "run", data / "train", teacher=tmp_path / "results.csv"), "train")
     heard = Heard.load(run.finished("teach/recordings"))
     column = species_table(run)["label"].tolist().index(label)
-    assert heard.scores[heard.near(key, 1), column] == pytest.approx(0.75, abs=1e-3)
+    assert heard.scores[heard.near(key, 1), column] == 0.75
     assert heard.scores[heard.near(key, 99), column] == 0
     assert np.isnan(heard.scores[(heard.windows["key"] != key).to_numpy()]).all()
 

@@ -47,7 +47,7 @@ def joined(taught: Floats, own: Floats) -> Floats:
 def guess(run: Run, parent: Job | None) -> Heard | None:
     """Return the unlabelled windows with their targets, from the teacher and from the `parent` network."""
     rows, classes = converted(run, "unlabelled"), species_table(run)["label"].to_numpy(object)
-    if rows.empty:
+    if rows.empty or not (parent or run.options.teacher):
         return None
     if run.options.teacher:
         heard = Heard.load(run.finished("teach/unlabelled"))
